@@ -1,0 +1,135 @@
+"""Run one piece of array code in two ways: traced by JAX, or step by step on NumPy arrays.
+
+Tracing gives compiled kernels and derivatives. Stepping needs no compilation and no copy of the data, which is what
+a one-off fit and a very tall one want. The type of the arrays decides; the logic is written once.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Array: TypeAlias = Any
+T = TypeVar("T")
+
+# Row functions are compiled for these lengths alone, so that new data compile nothing.
+_ROW_CHUNKS = (1024, 8192, 65536)
+_compiling = threading.RLock()
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any argument is a JAX array, else `numpy`."""
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def special(xp: Any) -> Any:
+    """The special functions that go with a namespace."""
+    if xp is np:
+        import scipy.special
+
+        return scipy.special
+    return jax.scipy.special
+
+
+def is_traced(*arrays: Array) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    if namespace(*jax.tree.leaves(state)) is jnp:
+        return lax.while_loop(proceed, body, state)
+    while proceed(state):
+        state = body(state)
+    return state
+
+
+def for_loop(count: int, body: Callable[[Array, T], T], state: T) -> T:
+    if namespace(*jax.tree.leaves(state)) is jnp:
+        return lax.fori_loop(0, count, body, state)
+    for index in range(count):
+        state = body(index, state)
+    return state
+
+
+def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    if isinstance(condition, jax.Array):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def assign(array: Array, index: Any, values: Array) -> Array:
+    """`array` with `values` at `index`. A NumPy array is changed in place."""
+    if isinstance(array, np.ndarray):
+        array[index] = values
+        return array
+    return array.at[index].set(values)
+
+
+def choose(mask: Array, if_true: T, if_false: T) -> T:
+    """Pick whole members from two pytrees whose leaves lead with the member axis."""
+    xp = namespace(mask)
+    return jax.tree.map(
+        lambda a, b: xp.where(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b), if_true, if_false
+    )
+
+
+def run_compiled(function: Callable[..., Any], static: Hashable, *arrays: Any) -> Any:
+    """Call `function(static, *arrays)` compiled, on concrete arrays, even inside a caller's trace."""
+    leaves, structure = jax.tree.flatten(arrays)
+    # Threads that need the same kernel wait for one compilation.
+    with _compiling:
+        executable = _executable(function, static, structure, *[(leaf.shape, leaf.dtype) for leaf in leaves])
+    return executable(*arrays)
+
+
+@lru_cache(maxsize=512)
+def _executable(function: Callable[..., Any], static: Hashable, structure: Any, *types: Any) -> Any:
+    arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind) for kind in types])
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(partial(function, static)).lower(*arguments).compile(options)
+
+
+def rowwise(function: Callable[..., tuple[Array, ...]], static: Hashable, *arrays: Array) -> tuple[Array, ...]:
+    """Apply an elementwise JAX function, `function(static, *arrays)`, and answer in the arrays' own kind."""
+    if namespace(*arrays) is jnp:
+        return function(static, *jnp.broadcast_arrays(*arrays))
+    shape = np.broadcast(*arrays).shape
+    flat = [(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1) for array in arrays]
+    pieces, start = [], 0
+    while start < flat[0].size or not pieces:
+        left = flat[0].size - start
+        length = next((length for length in _ROW_CHUNKS if left <= 3 * length), _ROW_CHUNKS[-1])
+        used = min(left, length)
+        chunk = aligned_empty((len(flat), length), flat[0].dtype)
+        chunk[:, used:] = 0.5
+        for row, array in zip(chunk, flat, strict=True):
+            row[:used] = array[start : start + used]
+        pieces.append(np.asarray(run_compiled(_stacked, (function, static), chunk))[:, :used])
+        start += used
+    stacked = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+    return tuple(row.reshape(shape) for row in stacked)
+
+
+def _stacked(call: tuple[Callable[..., tuple[Array, ...]], Hashable], chunk: Array) -> Array:
+    function, static = call
+    return jnp.stack(function(static, *chunk))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that XLA reads in place; it copies any input that is not on a 64-byte boundary."""
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        size *= length
+    if size < 1 << 16:
+        return np.empty(shape, dtype)
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)

@@ -1,0 +1,1 @@
+"""From frames, formulas and arrays to checked numbers."""

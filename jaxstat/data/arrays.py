@@ -1,0 +1,125 @@
+"""Array arguments: numbers of the right shape, and a guard against the caller changing them later."""
+
+import sys
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstat.backend import Array, is_traced
+from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.problem import Problem
+from jaxstat.errors import DataError
+
+COPY_MAX_BYTES = 1 << 24
+"""A result keeps its own copy of an array up to this size, and a reference and a checksum of a larger one."""
+_CHECKSUM_WIDTH = 1021
+
+
+def as_numbers(values: Any, name: str) -> Array:
+    """A tracer, or a real NumPy array of any width; blocks are converted as they are read."""
+    if type(values) is np.ndarray and values.dtype.kind in "fiub":
+        return values
+    if is_traced(values):
+        return values
+    if isinstance(values, (list, tuple)) and is_traced(*jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    if np.ma.isMaskedArray(values):
+        return values.astype(np.float64).filled(np.nan)
+    if hasattr(values, "toarray"):
+        raise DataError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if isinstance(values, (jax.Array, np.ndarray, np.generic, list, tuple, range, int, float)):
+        try:
+            array = np.asarray(values)
+        except ValueError as error:
+            raise DataError(f"{name} has rows of different lengths") from error
+        if array.dtype.kind in "fiub":
+            return array
+    from jaxstat.data.columns import read_column
+
+    if np.ndim(values) == 1:
+        return read_column(values, name).numbers()
+    array = np.asarray(values, object)
+    return read_column(array.ravel(), name).numbers().reshape(array.shape)
+
+
+def is_pandas(values: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(values, (pandas.Series, pandas.DataFrame))
+
+
+def check_rows(values: Array, name: str, n: int) -> None:
+    shape = values.shape
+    if shape[-1:] == (n,) and len(shape) <= 2:
+        return
+    if len(shape) > 2:
+        raise DataError(f"{name} has shape {shape}, but may have one batch axis at most; reshape it, or use jax.vmap")
+    fix = ""
+    if len(shape) == 2 and shape[0] == n:
+        fix = f": pass {name}.ravel() or {name}[:, 0]" if shape[1] == 1 else f": transpose it, {name}.T, for a batch"
+    raise DataError(f"{name} has shape {shape}, but its last axis must be the {n} rows of the design{fix}")
+
+
+def align_batches(problem: Problem) -> Problem:
+    """Check that the batch axes agree, and drop those of length 1 that broadcast."""
+    batched = problem.batched
+    if not any(batched):
+        return problem
+    sizes = {name: len(field) for name, field, own in zip(Problem._fields, problem, batched, strict=True) if own}
+    size = max(sizes.values())
+    if 0 in sizes.values():
+        raise DataError(f"the batch has no members: {min(sizes, key=sizes.__getitem__)} has length 0")
+    if set(sizes.values()) - {1, size}:
+        raise DataError("the batch sizes differ: " + ", ".join(f"{name} has {count}" for name, count in sizes.items()))
+    return problem._replace(**{name: getattr(problem, name)[0] for name, count in sizes.items() if count < size})
+
+
+class Seal:
+    """Checksums of the large arrays that a result shares with the caller. It plays no part in a pytree's identity."""
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self._entries = [(name, array, _checksum(array)) for name, array in arrays.items()]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Seal)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def check(self, problem: Problem) -> None:
+        for name, array, checksum in self._entries:
+            if getattr(problem, name) is array and _checksum(array) != checksum:
+                raise DataError(
+                    f"{name} was changed after the fit, and this result needs it as it was. An array over "
+                    f"{COPY_MAX_BYTES >> 20} MiB is not copied: pass {name}.copy() if you will write to it"
+                )
+
+
+UNSEALED = Seal({})
+
+
+def retain(problem: Problem, owned: tuple[str, ...] = ()) -> tuple[Problem, Seal]:
+    """The data as a result keeps them. The fields named in `owned` are not the caller's."""
+    fields, shared = [], {}
+    for name, field in zip(Problem._fields, problem, strict=True):
+        if isinstance(field, np.ndarray) and name not in owned:
+            if field.nbytes <= COPY_MAX_BYTES:
+                field = field.copy("K")
+            else:
+                shared[name] = field
+        fields.append(field)
+    return Problem(*fields), Seal(shared) if shared else UNSEALED
+
+
+def _checksum(array: np.ndarray) -> int:
+    """Sums of the bits by position, so that moving values changes it as surely as editing them."""
+    array = array.T if array.flags.f_contiguous else array
+
+    def part(rows: slice) -> bytes:
+        data = np.ascontiguousarray(array[rows]).reshape(-1).view(np.uint8)
+        whole = len(data) - len(data) % (8 * _CHECKSUM_WIDTH)
+        return data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_WIDTH).sum(0).tobytes() + data[whole:].tobytes()
+
+    return zlib.crc32(b"".join(run_blocks(part, spans(len(array), (1 << 24) // array[:1].nbytes), "reading")))

@@ -1,0 +1,116 @@
+"""How a frame becomes a design, learnt from the fit's data and applied again to new rows."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from formulaic import ModelSpec
+from formulaic.errors import DataMismatchWarning, FormulaicError
+
+from jaxstat.data.formula import Side
+from jaxstat.data.frames import Frame
+from jaxstat.data.limits import check_design_size
+from jaxstat.data.materialize import Materializer, check_levels
+from jaxstat.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    names: tuple[str, ...]
+    """Of the design's columns, the intercept's included."""
+    intercept: bool
+    columns: tuple[str, ...]
+    spec: ModelSpec | None
+    """None where the design is just the numeric `columns`."""
+    context: Mapping[str, Any]
+    in_days: tuple[str, ...]
+    """The terms that are dates or durations."""
+
+    def design(self, frame: Frame) -> np.ndarray:
+        """`(n, q)`, without the intercept's column. A row with a missing value is NaN."""
+        if self.spec is None:
+            return frame.matrix(self.columns).T
+        complete = _complete(frame, self.columns, None)
+        if not complete.any():
+            return np.full((len(complete), len(self.names) - self.intercept), np.nan)
+        return _materialize(self.spec, frame, self.columns, self.context, complete)[0][int(self.intercept) :].T
+
+
+def learn_coding(
+    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray | None
+) -> tuple[Coding, np.ndarray]:
+    """The coding and the design. Levels and transforms are learnt from the rows that are complete and `usable`."""
+    columns, context = side.resolve(frame, scope)
+    if side.plain is not None and not any(frame[name].is_categorical for name in columns):
+        check_design_size(len(frame), dict.fromkeys(columns, 1))
+        in_days = tuple(name for name in columns if frame[name].is_time)
+        coding = Coding(("Intercept",) * side.intercept + side.plain, side.intercept, side.plain, None, {}, in_days)
+        return coding, coding.design(frame)
+    complete = _complete(frame, columns, usable)
+    if not complete.any():
+        raise no_rows_error({name: frame[name].missing for name in columns})
+    matrix, spec, in_days = _materialize(side.terms, frame, columns, context, complete)
+    coding = Coding(tuple(spec.column_names), side.intercept, columns, spec, context, in_days)
+    return coding, matrix[int(side.intercept) :].T
+
+
+def no_rows_error(missing: Mapping[str, np.ndarray]) -> DataError:
+    empty = [f"'{name}'" for name, mask in missing.items() if len(mask) and mask.all()]
+    cause = f"{', '.join(empty)} is missing in every row" if empty else "every row has a missing value or weight zero"
+    return DataError(f"there are no rows to fit: {cause}")
+
+
+def _complete(frame: Frame, columns: tuple[str, ...], usable: np.ndarray | None) -> np.ndarray:
+    masks = [frame[name].missing for name in columns]
+    complete = np.ones(len(frame), bool) if usable is None else usable.copy()
+    for missing in masks:
+        complete &= ~missing
+    return complete
+
+
+def _materialize(
+    source: Any, frame: Frame, columns: tuple[str, ...], context: Mapping[str, Any], complete: np.ndarray
+) -> tuple[np.ndarray, ModelSpec, tuple[str, ...]]:
+    fitted = source if isinstance(source, ModelSpec) else None
+    materializer = Materializer([frame[name] for name in columns], np.flatnonzero(complete), context, fitted)
+    faults: list[str] = []
+    try:
+        with (
+            np.errstate(all="ignore", invalid="call", call=lambda kind, _: faults.append(kind)),
+            warnings.catch_warnings(),
+        ):
+            # Levels are checked below, as errors.
+            warnings.filterwarnings("ignore", category=DataMismatchWarning)
+            warnings.filterwarnings("ignore", "Constructing a Categorical")
+            built: Any = materializer.get_model_matrix(source, output="numpy", na_action="ignore")
+    except (FormulaicError, ValueError, TypeError) as error:
+        cause = error if isinstance(error, DataError) else error.__cause__
+        raise DataError(str(cause if isinstance(cause, DataError) else error)) from error
+    matrix, spec = built.__wrapped__, built.model_spec
+    for expr, found in materializer.found_levels.items():
+        check_levels(expr, found, spec.encoder_state[expr][1]["categories"])
+    if faults and np.isnan(matrix).any():
+        _refuse_undefined(matrix, spec, frame, columns, complete)
+    matrix[:, materializer.absent] = np.nan
+    if not complete.all():
+        part, matrix = matrix, np.full((len(matrix), len(complete)), np.nan)
+        for whole, values in zip(matrix, part, strict=True):
+            whole[complete] = values
+    return matrix, spec, tuple(materializer.uses_days)
+
+
+def _refuse_undefined(
+    matrix: np.ndarray, spec: ModelSpec, frame: Frame, columns: tuple[str, ...], complete: np.ndarray
+) -> None:
+    """Arithmetic made NaN out of values that are present. Dropping those rows would lose data unasked."""
+    for name in columns:
+        values = frame[name].values
+        if values.dtype.kind == "f" and np.isinf(values[complete]).any():
+            raise DataError(f"'{name}' is infinite in row {np.flatnonzero(np.isinf(values) & complete)[0]}")
+    column, row = np.argwhere(np.isnan(matrix))[0]
+    raise DataError(
+        f"'{spec.column_names[column]}' is undefined in row {np.flatnonzero(complete)[row]} "
+        "(the logarithm or root of a negative number, or 0 / 0?). Mend or drop such rows"
+    )

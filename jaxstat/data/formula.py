@@ -1,0 +1,95 @@
+"""Parsing a formula, and finding the columns and the caller's names that it uses."""
+
+import ast
+import builtins
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from formulaic import Formula, SimpleFormula
+from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor
+from formulaic.transforms import TRANSFORMS
+from formulaic.utils.code import sanitize_variable_names
+
+from jaxstat.data.frames import Frame
+from jaxstat.errors import DataError
+
+
+class Side(NamedTuple):
+    """One side of a formula."""
+
+    terms: SimpleFormula
+    lookups: tuple[str, ...]
+    """Names that stand alone as factors. They must be columns."""
+    values: tuple[str, ...]
+    """Names read inside Python expressions: columns, or the caller's variables."""
+    functions: tuple[str, ...]
+    plain: tuple[str, ...] | None
+    """The columns, if every term but the intercept is just one of them."""
+    intercept: bool
+
+    def resolve(self, frame: Frame, scope: Mapping[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+        """The columns that are used, and what is taken from the caller's scope."""
+        columns = dict.fromkeys([*self.lookups, *(name for name in self.values if name in frame)])
+        context = {}
+        for name in (*self.functions, *(name for name in self.values if name not in frame)):
+            # A variable that happens to be called `scale` or `C` must not hide the transform.
+            if name in TRANSFORMS:
+                continue
+            if name in scope:
+                context[name] = scope[name]
+                if hasattr(scope[name], "__len__") and np.shape(scope[name])[:1] == (len(frame),):
+                    raise DataError(f"{frame.absence(name)} A variable with a value for each row belongs in the data")
+            elif name in self.functions and not hasattr(builtins, name):
+                hint = "; pass it as offset=" if name == "offset" else ""
+                raise DataError(f"the formula calls '{name}', which is not defined{hint}")
+            elif not hasattr(builtins, name):
+                raise frame.absence(name)
+        return tuple(columns), context
+
+
+def parse(formula: str, available: list[str]) -> tuple[tuple[Side, ...], Side]:
+    """The responses and the right-hand side. A `.` stands for the `available` columns that are not responses."""
+    return _parse(formula, tuple(available) if "." in formula else ())
+
+
+@lru_cache(maxsize=256)
+def _parse(formula: str, available: tuple[str, ...]) -> tuple[tuple[Side, ...], Side]:
+    try:
+        parsed: Any = Formula.from_spec(formula, context={"__formulaic_variables_available__": list(available)})
+    except (FormulaicError, SyntaxError) as error:
+        raise DataError(f"the formula {formula!r} cannot be read: {error}") from error
+    left, right = (getattr(parsed, "lhs", SimpleFormula([])), getattr(parsed, "rhs", parsed))
+    if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
+        raise DataError(f"the formula {formula!r} has several parts; '|' is not supported")
+    return tuple(_side(SimpleFormula([term])) for term in left), _side(right)
+
+
+def _side(terms: SimpleFormula) -> Side:
+    lookups, values, functions = [], [], []
+    for factor in (factor for term in terms for factor in term.factors):
+        if factor.eval_method is Factor.EvalMethod.LOOKUP:
+            lookups.append(factor.expr)
+        elif factor.eval_method is Factor.EvalMethod.PYTHON:
+            read, called = _names(factor.expr)
+            values += read
+            functions += called
+    others = [term for term in terms if str(term) != "1" or term.degree]
+    simple = all(len(term.factors) == 1 and term.factors[0].expr in lookups for term in others)
+    plain = tuple(term.factors[0].expr for term in others) if simple else None
+    return Side(terms, tuple(lookups), tuple(values), tuple(functions), plain, len(others) < len(terms))
+
+
+def _names(expression: str) -> tuple[list[str], list[str]]:
+    """The names that an expression reads, and those that it calls."""
+    aliases: dict[str, str] = {}
+    nodes = list(ast.walk(ast.parse(sanitize_variable_names(expression, {}, aliases), mode="eval")))
+    calls = [(node.func, node.args) for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+    names = [node for node in nodes if isinstance(node, ast.Name) and all(node is not func for func, _ in calls)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    quoted = [str(a.value) for func, args in calls if func.id == "Q" for a in args if isinstance(a, ast.Constant)]
+    read = [aliases.get(node.id, node.id) for node in names if node.id not in bound]
+    return read + quoted, [func.id for func, _ in calls]

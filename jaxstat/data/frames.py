@@ -1,0 +1,102 @@
+"""A frame of any library, read a column at a time."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from jaxstat.data.columns import Column, read_column
+from jaxstat.errors import DataError
+
+
+class Frame:
+    def __init__(self, native: Any, keys: list[Any], length: int | None) -> None:
+        self._native = native
+        self._length = length
+        self._columns: dict[str, Column] = {}
+        self.names = [str(key) for key in keys]
+        self._keys = dict(zip(self.names, keys, strict=True))
+
+    @classmethod
+    def open(cls, data: Any) -> "Frame | None":
+        """None if `data` is not a frame."""
+        if isinstance(data, pd.DataFrame):
+            return cls(data, data.columns.tolist(), len(data))
+        if isinstance(data, Mapping):
+            return cls(data, list(data), None)
+        if isinstance(data, np.ndarray) and data.dtype.names:
+            return cls(data, list(data.dtype.names), len(data))
+        frame = nw.from_native(data, pass_through=True)
+        if isinstance(frame, nw.LazyFrame):
+            raise DataError("the frame is lazy: collect it first")
+        return cls(data, frame.columns, len(frame)) if isinstance(frame, nw.DataFrame) else None
+
+    def __len__(self) -> int:
+        if self._length is None and self.names:
+            self[self.names[0]]
+        return self._length or 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            self._columns[name] = self._read(name)
+        return self._columns[name]
+
+    def indexes(self) -> dict[str, pd.Index]:
+        """The pandas indexes behind the columns read so far."""
+        if isinstance(self._native, pd.DataFrame):
+            return {"the frame": self._native.index}
+        sources = {name: self._native[self._keys[name]] for name in self._columns}
+        return {f"'{name}'": values.index for name, values in sources.items() if isinstance(values, pd.Series)}
+
+    def _read(self, name: str) -> Column:
+        if name not in self._keys:
+            raise self.absence(name)
+        if len(self._keys) < len(self.names) and self.names.count(name) > 1:
+            raise DataError(f"the data have more than one column named '{name}'")
+        values = self._native[self._keys[name]]
+        column = read_column([values] if np.isscalar(values) else values, name)
+        if self._length is None:
+            self._length = len(column.missing)
+        if len(column.missing) != self._length:
+            raise DataError(f"column '{name}' has {len(column.missing)} rows, but the others have {self._length}")
+        return column
+
+    def absence(self, name: str) -> DataError:
+        near = difflib.get_close_matches(name, self.names, 3)
+        near = near or [other for other in self.names if other.strip().lower() == name.lower()]
+        shown = ", ".join(map(repr, near or self.names[:8])) + (", ..." if not near and len(self.names) > 8 else "")
+        return DataError(
+            f"the data have no column '{name}'; "
+            + (f"did you mean {shown}?" if near else f"they have {shown or 'none'}")
+        )
+
+    def matrix(self, names: list[str] | tuple[str, ...]) -> np.ndarray:
+        """Numeric columns, as `(len(names), n)`."""
+        columns = [self[name] for name in names]
+        matrix = np.empty((len(names), len(self)))
+        for row, column in zip(matrix, columns, strict=True):
+            row[:] = column.numbers()
+        return matrix
+
+
+def check_indexes(indexes: dict[str, pd.Index]) -> None:
+    (first, index), *others = indexes.items()
+    for name, other in others:
+        if not index.equals(other):
+            raise DataError(
+                f"{name} and {first} have different pandas indexes, but rows pair by position. "
+                "Align them, or pass plain arrays (.to_numpy())"
+            )
+
+
+def group_codes(column: Column) -> tuple[list, np.ndarray]:
+    """The distinct labels in sorted order, and each row's position among them; -1 where missing."""
+    codes = np.full(len(column.missing), -1)
+    codes[~column.missing], labels = pd.factorize(column.values[~column.missing], sort=True)
+    return pd.Index(labels).tolist(), codes

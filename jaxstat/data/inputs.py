@@ -1,0 +1,259 @@
+"""A model function's arguments, as a `Problem` and the names that go with it.
+
+pandas and formulaic are imported only for input that needs them.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import align_batches, as_numbers, check_rows, is_pandas
+from jaxstat.data.limits import check_width
+from jaxstat.engine.groups import Groups
+from jaxstat.engine.problem import Problem
+from jaxstat.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxstat.data.coding import Coding
+    from jaxstat.data.columns import Column
+    from jaxstat.data.frames import Frame
+
+ROW_OPTIONS = ("weights", "freq", "trials", "offset")
+
+
+class Labels(NamedTuple):
+    """What the user calls things."""
+
+    names: tuple[str, ...]
+    intercept: bool
+    response: str = "y"
+    formula: str | None = None
+    coding: "Coding | None" = None
+    """None where `X` was an array."""
+    members: tuple | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    """The options that named a column, each with that column."""
+    events: tuple[tuple[str, str], ...] = ()
+    """Each text response, with the value that counts as the event."""
+
+
+class Inputs(NamedTuple):
+    problem: Problem
+    labels: Labels
+    groups: Groups | None
+    owned: tuple[str, ...]
+    """The fields that were built here and so cannot be changed by the caller."""
+    on_device: bool
+    """Whether any argument was a JAX array."""
+
+
+def open_frame(data: Any) -> "Frame | None":
+    if isinstance(data, (jax.Array, list, tuple, range)) or (isinstance(data, np.ndarray) and not data.dtype.names):
+        return None
+    from jaxstat.data.frames import Frame
+
+    return Frame.open(data)
+
+
+def read_inputs(
+    design: Any,
+    second: Any,
+    data: Any,
+    y: Any,
+    intercept: bool | None,
+    options: dict[str, Any],
+    binary: bool,
+    scope: Mapping[str, Any],
+) -> Inputs:
+    """`options` holds the row options and `by` that were given. `binary` allows a two-valued text response."""
+    is_formula = isinstance(design, str)
+    if second is not None:
+        if (data if is_formula else y) is not None:
+            raise DataError(f"{'data' if is_formula else 'y'} was given twice")
+        data, y = (second, y) if is_formula else (data, second)
+    if is_formula and intercept is not None:
+        raise DataError("intercept= is for arrays; in a formula, write '0 +' to leave the intercept out")
+    if not is_formula and data is not None:
+        raise DataError("data= goes with a formula, but the first argument is not a string")
+    frame = open_frame(data if is_formula else design)
+    if is_formula and frame is None:
+        raise DataError("a formula needs data: a pandas, Polars or PyArrow frame, or a dict of columns")
+    named = tuple((option, value) for option, value in options.items() if isinstance(value, str))
+    if named and frame is None:
+        raise DataError(f"{named[0][0]}={named[0][1]!r} names a column, but X is not a frame; pass an array")
+    fields = {option: row_option(options[option], option, frame) for option in ROW_OPTIONS if option in options}
+
+    if is_formula:
+        assert frame is not None
+        X, response, labels = _from_formula(design, frame, y, named, fields, binary, scope)
+    else:
+        response, labels = _given_response(y, binary)
+        X, labels = _given_design(design, frame, intercept, named, labels)
+    n = X.shape[-2]
+    if n == 0:
+        raise DataError("there are no rows to fit")
+    if not labels.names:
+        raise DataError("the model has no columns, not even an intercept")
+    check_width(len(labels.names))
+    if response.shape[-1:] != (n,) and X.shape[-1:] == response.shape[-1:] and response.ndim == 1:
+        raise DataError(f"X has shape {X.shape} and y has {len(response)} rows: X needs a row for each; transpose it")
+    check_rows(response, "y", n)
+    for option, values in fields.items():
+        fields[option] = values = namespace(values).broadcast_to(values, (n,)) if values.ndim == 0 else values
+        check_rows(values, option, n)
+    problem = align_batches(Problem(X, response, **fields))
+    groups = _read_groups(options["by"], frame, problem) if "by" in options else None
+    check_alignment(frame, {"y": y, **options})
+    if labels.members is not None and len(labels.members) != problem.size:
+        labels = labels._replace(members=None)
+    labels = labels._replace(options=named) if named else labels
+    on_device = namespace(design, y, *options.values()) is not np
+    return Inputs(problem, labels, groups, ("X",) if frame is not None else (), on_device)
+
+
+def row_option(value: Any, option: str, frame: "Frame | None") -> Array:
+    if isinstance(value, str) and frame is not None:
+        return frame[value].numbers()
+    columns = open_frame(value)
+    if columns is None:
+        return as_numbers(value, option)
+    matrix = columns.matrix(columns.names)
+    return matrix[0] if len(matrix) == 1 else matrix
+
+
+def check_alignment(frame: "Frame | None", arguments: dict[str, Any]) -> None:
+    indexes = {} if frame is None else frame.indexes()
+    indexes.update((name, values.index) for name, values in arguments.items() if is_pandas(values))
+    if len(indexes) > 1:
+        from jaxstat.data.frames import check_indexes
+
+        check_indexes(indexes)
+
+
+def _from_formula(
+    formula: str,
+    frame: "Frame",
+    y: Any,
+    named: tuple[tuple[str, str], ...],
+    fields: dict[str, Array],
+    binary: bool,
+    scope: Mapping[str, Any],
+) -> tuple[Array, Array, Labels]:
+    from jaxstat.data.coding import learn_coding, no_rows_error
+    from jaxstat.data.formula import parse
+    from jaxstat.data.responses import formula_response
+
+    taken = {column for _, column in named}
+    left, right = parse(formula, [name for name in frame.names if name not in taken])
+    if bool(left) == (y is not None):
+        raise DataError("give the response once: left of the formula's '~', or as y=")
+    response, labels = (
+        _responses([formula_response(side, frame, scope) for side in left], binary)
+        if left
+        else _given_response(y, binary)
+    )
+    right.resolve(frame, scope)
+    if len(frame) == 0:
+        raise DataError("there are no rows to fit")
+    usable = np.ones(len(frame), bool)
+    for name, values in {labels.response: response, **fields}.items():
+        if not is_traced(values) and values.shape[-1:] == usable.shape and (values.ndim == 1 or left):
+            missing = np.isnan(values).reshape(-1, len(frame)).all(0)
+            usable &= ~missing
+            if not usable.any():
+                raise no_rows_error({name: missing})
+    for option, column in named:
+        usable &= ~frame[column].missing if option == "by" else True
+    coding, X = learn_coding(right, frame, scope, usable)
+    return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
+
+
+def _responses(columns: list["Column"], binary: bool) -> tuple[Array, Labels]:
+    from jaxstat.data.responses import response_numbers
+
+    if not columns:
+        raise DataError("y is a frame with no columns")
+    values, events = zip(*(response_numbers(column, binary) for column in columns), strict=True)
+    names = tuple(column.name for column in columns)
+    noted = tuple((name, event) for name, event in zip(names, events, strict=True) if event is not None)
+    if len(columns) == 1:
+        return values[0], Labels((), False, names[0], events=noted)
+    return np.stack(values), Labels((), False, members=names, events=noted)
+
+
+_UNNAMED = Labels((), False)
+
+
+def _given_response(y: Any, binary: bool) -> tuple[Array, Labels]:
+    if y is None:
+        raise DataError("the response y is missing")
+    if isinstance(y, str):
+        raise DataError(f"y={y!r} must be an array; to name a column, write it left of the '~' in a formula")
+    if isinstance(y, jax.Array) or (isinstance(y, np.ndarray) and y.dtype.kind in "fiub"):
+        return as_numbers(y, "y"), _UNNAMED
+    frame = open_frame(y)
+    if frame is not None:
+        return _responses([frame[name] for name in frame.names], binary)
+    if is_traced(*jax.tree.leaves(y)) or np.ndim(np.asarray(y, object) if isinstance(y, (list, tuple)) else y) != 1:
+        return as_numbers(y, "y"), _UNNAMED
+    from jaxstat.data.columns import read_column
+
+    name = getattr(y, "name", None)
+    return _responses([read_column(y, "y" if name in (None, "") else str(name))], binary)
+
+
+def _given_design(
+    X: Any, frame: "Frame | None", intercept: bool | None, named: tuple[tuple[str, str], ...], labels: Labels
+) -> tuple[Array, Labels]:
+    if intercept not in (None, True, False):
+        raise DataError(f"intercept must be True or False; got {intercept!r}")
+    if frame is None:
+        matrix = design_array(X, "X")
+        intercept = intercept is None or bool(intercept)
+        name = getattr(X, "name", None)
+        names = _array_names(matrix.shape[-1], intercept) if not name else ("Intercept",) * intercept + (str(name),)
+        return matrix, Labels(names, intercept, *labels[2:])
+    from jaxstat.data.coding import Coding
+
+    columns = tuple(name for name in frame.names if all(name != column for _, column in named))
+    intercept = (intercept is None or bool(intercept)) and "Intercept" not in columns
+    in_days = tuple(name for name in columns if frame[name].is_time)
+    coding = Coding(("Intercept",) * intercept + columns, intercept, columns, None, {}, in_days)
+    return coding.design(frame), labels._replace(names=coding.names, intercept=intercept, coding=coding)
+
+
+def design_array(X: Any, name: str) -> Array:
+    matrix = as_numbers(X, name)
+    if not 1 <= matrix.ndim <= 3:
+        raise DataError(f"{name} has shape {matrix.shape}, but must be (n,), (n, p) or (B, n, p)")
+    return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+@lru_cache(maxsize=64)
+def _array_names(q: int, intercept: bool) -> tuple[str, ...]:
+    return ("Intercept",) * intercept + tuple(f"x{j}" for j in range(q))
+
+
+def group_column(by: Any, frame: "Frame | None") -> "Column":
+    from jaxstat.data.columns import read_column
+
+    if is_traced(by):
+        raise DataError("by= cannot be traced")
+    return frame[by] if isinstance(by, str) and frame is not None else read_column(by, "by")
+
+
+def _read_groups(by: Any, frame: "Frame | None", problem: Problem) -> Groups:
+    from jaxstat.data.frames import group_codes
+
+    if problem.size is not None or is_traced(*problem):
+        raise DataError("by= cannot be combined with another batch axis, or with jit, vmap or grad")
+    labels, codes = group_codes(group_column(by, frame))
+    if len(codes) != len(problem.y):
+        raise DataError(f"by has {len(codes)} labels for {len(problem.y)} rows; it takes one column name or one array")
+    if not labels:
+        raise DataError("by is missing in every row")
+    return Groups(labels, codes)

@@ -1,0 +1,135 @@
+"""Formulaic's materializer, with checks where it would go wrong in silence."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import FactorValues, ModelSpec
+from formulaic.materializers import PandasMaterializer
+from formulaic.parser.types import Factor
+from formulaic.utils.cast import as_columns
+from formulaic.utils.layered_mapping import LayeredMapping
+from interface_meta import override
+
+from jaxstat.data.columns import Column, days
+from jaxstat.data.limits import check_design_size
+from jaxstat.errors import DataError
+
+_NEEDS_EXACT_TYPES = re.compile(r"^C\(|[&|~^]")
+
+
+class Materializer(PandasMaterializer):
+    """Builds a design from the complete rows `positions` of some columns. `fitted` is the spec of an earlier build."""
+
+    REGISTER_NAME = None
+
+    @override
+    def __init__(
+        self, columns: Sequence[Column], positions: np.ndarray, context: Mapping[str, Any], fitted: ModelSpec | None
+    ) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.fitted = fitted
+        self.absent = np.zeros(len(positions), bool)
+        self.found_levels: dict[str, pd.Index] = {}
+        self.uses_days: list[str] = []
+        whole = all(len(column.missing) == len(positions) for column in columns)
+        index = pd.RangeIndex(len(positions)) if whole else pd.Index(positions)
+        data = {column.name: _exact(column, slice(None) if whole else positions) for column in columns}
+        super().__init__(pd.DataFrame(data, index, copy=False), {"lag": _lag, **context})
+
+    @override
+    def _lookup(self, name: str) -> tuple[Any, set]:
+        values, variables = super()._lookup(name)
+        if self.fitted is None:
+            self.columns[name].refuse_numbers_as_text()
+        return self._settle(name, values), variables
+
+    @override
+    def _evaluate(self, expr: str, metadata: Any, spec: ModelSpec) -> tuple[Any, set]:
+        exact = self.layered_context
+        for name, column in self.columns.items():
+            # Integers would overflow in arithmetic, and booleans would add up to at most 1.
+            if not _NEEDS_EXACT_TYPES.search(expr) and name in expr and column.values.dtype.kind in "biu":
+                self.layered_context = LayeredMapping({name: self.data[name].astype(np.float64)}, self.layered_context)
+        try:
+            values, variables = super()._evaluate(expr, metadata, spec)
+        except (TypeError, ValueError, AttributeError):
+            for name, column in self.columns.items():
+                if name in expr and not expr.startswith("C("):
+                    column.refuse_numbers_as_text()
+            raise
+        finally:
+            self.layered_context = exact
+        return self._settle(expr, values), variables
+
+    def _settle(self, expr: str, values: Any) -> Any:
+        """Make a factor's values categorical with the right levels, or float64."""
+        metadata = getattr(values, "__formulaic_metadata__", None)
+        raw = values.__wrapped__ if isinstance(values, FactorValues) else values
+        if isinstance(raw, dict) or np.ndim(raw) > 1:
+            return values
+        raw = pd.Series(np.broadcast_to(raw, self.nrows) if np.ndim(raw) == 0 else raw, copy=False)
+        if len(raw) != self.nrows:
+            raise DataError(f"the term '{expr}' has {len(raw)} values for {self.nrows} rows")
+        declared = metadata is not None and metadata.kind is Factor.Kind.CATEGORICAL
+        kind, state = (None, {}) if self.fitted is None else self.fitted.encoder_state.get(expr, (None, {}))
+        if kind is Factor.Kind.NUMERICAL and raw.dtype.kind == "O":
+            raise DataError(f"'{expr}' was numeric in the fit, but holds text or categories here")
+        if declared or raw.dtype.kind == "O" or kind is Factor.Kind.CATEGORICAL:
+            factor = pd.Series(self._categorical(expr, raw, state.get("categories")), copy=False)
+            return FactorValues(factor, metadata=metadata) if declared else factor
+        if raw.dtype.kind in "mM":
+            self.uses_days.append(expr)
+            return days(raw)
+        return raw.to_numpy(np.float64, na_value=np.nan)
+
+    def _categorical(self, expr: str, values: pd.Series, levels: list | None) -> pd.Categorical:
+        codes, found = pd.factorize(values, sort=True)
+        found = self.found_levels[expr] = pd.Index(found.tolist(), object)
+        self.absent |= codes < 0
+        if levels is not None:
+            check_levels(expr, found, levels)
+            codes, found = np.append(pd.Index(levels, object).get_indexer(found), 0)[codes], pd.Index(levels, object)
+        return pd.Categorical.from_codes(np.maximum(codes, 0), found, validate=False)
+
+    @override
+    def _build_model_matrix(self, spec: ModelSpec, drop_rows: Sequence[int]) -> Any:
+        def width(factor: Factor) -> int:
+            if factor.expr in self.found_levels:
+                return max(len(self.found_levels[factor.expr]) - 1, 1)
+            columns = as_columns(self.factor_cache[factor.expr].values)
+            return len(columns) if isinstance(columns, dict) else 1
+
+        terms: Any = spec.formula
+        check_design_size(self.nrows, {str(term): math.prod(map(width, term.factors)) for term in terms})
+        return super()._build_model_matrix(spec, drop_rows)
+
+    @override
+    def _combine_columns(self, cols: Sequence[tuple[str, Any]], spec: ModelSpec, drop_rows: Sequence[int]) -> Any:
+        # Whole columns are copied far faster than formulaic's row-major stack.
+        return np.array([values for _, values in cols], np.float64).reshape(len(cols), self.nrows)
+
+
+def check_levels(expr: str, found: pd.Index, levels: list) -> None:
+    unseen = found[pd.Index(levels, object).get_indexer(found) < 0]
+    if len(unseen):
+        shown, known = (", ".join(map(repr, values[:8])) for values in (unseen, levels))
+        raise DataError(f"'{expr}' has the level {shown}, which is not among the fit's ({known})")
+
+
+def _exact(column: Column, rows: Any) -> Any:
+    values = column.values[rows]
+    if values.dtype.kind == "f":
+        values = values.astype(np.float64, copy=False)
+        # NumPy has no missing integer, so a column of codes with a gap arrives as floats.
+        if column.missing.any() and (np.abs(values) < 2**53).all() and (values == np.round(values)).all():
+            return values.astype(np.int64)
+    return values.astype(np.int64) if values.dtype.kind in "iu" and values.itemsize < 8 else values
+
+
+def _lag(values: pd.Series, offset: int = 1) -> pd.Series:
+    """By the rows' original positions, so that a lag never reaches across a dropped row."""
+    return values.reindex(values.index - offset).set_axis(values.index)

@@ -1,0 +1,69 @@
+"""New rows for prediction, coded as the fit's were."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import check_rows
+from jaxstat.data.inputs import Labels, check_alignment, design_array, group_column, open_frame, row_option
+from jaxstat.engine.groups import Groups
+from jaxstat.errors import DataError
+
+
+class NewRows(NamedTuple):
+    X: Array
+    offset: Array
+    codes: np.ndarray | None
+    """Each row's group, in a grouped fit."""
+
+
+def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bool, groups: Groups | None) -> NewRows:
+    frame, named = open_frame(new), dict(labels.options)
+    q = len(labels.names) - labels.intercept
+    if frame is not None and labels.coding is not None:
+        X = labels.coding.design(frame)
+    elif labels.formula is not None:
+        raise DataError("the fit came from a formula, so new rows must be a frame or a dict of columns")
+    else:
+        X = design_array(new, "new") if frame is None else frame.matrix(frame.names).T
+        if X.shape[-1] != q:
+            hint = "; for one row, pass new[None]" if np.ndim(new) == 1 else ""
+            raise DataError(f"new has shape {np.shape(new)}, but the fit's X had {q} columns{hint}")
+    n = X.shape[-2]
+    _refuse_infinite(X, lambda j: f"column '{labels.names[labels.intercept + j]}'")
+
+    def option(name: str, given: Any, needed: bool) -> Any:
+        if given is not None and not needed:
+            raise DataError(f"{name}= does not apply: the fit had none")
+        if given is None and needed and (frame is None or name not in named):
+            raise DataError(f"the fit had {name}=, so pass {name}= for the new rows too")
+        return named.get(name) if given is None else given
+
+    offset, by = option("offset", offset, had_offset), option("by", by, groups is not None)
+    check_alignment(frame, {"offset": offset, "by": by})
+    if offset is not None:
+        offset = row_option(offset, "offset", frame)
+        offset = namespace(offset).broadcast_to(offset, (n,)) if offset.ndim == 0 else offset
+        check_rows(offset, "offset", n)
+        _refuse_infinite(offset[..., None], lambda _: "offset")
+    return NewRows(X, offset, None if groups is None else _group_codes(by, frame, groups, n))
+
+
+def _refuse_infinite(values: Array, title: Any) -> None:
+    if not is_traced(values) and np.isinf(values).any():
+        *_, row, column = np.argwhere(np.isinf(values))[0]
+        raise DataError(f"{title(column)} is infinite in new row {row}")
+
+
+def _group_codes(by: Any, frame: Any, groups: Groups, n: int) -> np.ndarray:
+    from jaxstat.data.frames import group_codes
+
+    column = group_column(by, frame)
+    found, codes = group_codes(column)
+    if len(codes) != n:
+        raise DataError(f"by has {len(codes)} labels for {n} new rows")
+    for label in found:
+        if label not in groups.positions:
+            raise DataError(f"'{column.name}' has the group {label!r}, which the fit did not have")
+    return np.array([*(groups.positions[label] for label in found), -1])[codes]

@@ -1,0 +1,1 @@
+"""Solvers on arrays. Nothing here knows of frames, formulas or names."""

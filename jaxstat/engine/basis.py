@@ -1,0 +1,112 @@
+"""An orthonormal basis of a design's columns on a set of rows, with the aliased columns found and set aside."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, assign, for_loop, namespace
+from jaxstat.engine.designs import centre
+from jaxstat.engine.linalg import qr_triangle, vecmat
+from jaxstat.engine.problem import Gaps, recentre
+
+
+class Basis(NamedTuple):
+    """Every field leads with the member axis."""
+
+    columns: Array
+    """`(p, n)`, orthogonal with mean square 1 on the rows in use. Zero on other rows and for aliased columns."""
+    shift: Array
+    transform: Array
+    """Row `k` holds the centred coefficients of basis column `k`."""
+    inverse: Array
+    """Row `j` holds the basis coordinates of centred column `j`."""
+    kept: Array
+    null: Array
+    slack: Array
+
+    def coordinates(self, coef: Array, shift: Array) -> Array:
+        """The basis coordinates of the predictor `(x - shift) @ coef`."""
+        return vecmat(recentre(coef, self.shift - shift), self.inverse)
+
+    def coefficients(self, coordinates: Array) -> Array:
+        return vecmat(coordinates, self.transform)
+
+    @property
+    def dropped(self) -> Array:
+        return (~self.kept).astype(self.shift.dtype)
+
+    @property
+    def gaps(self) -> Gaps:
+        zero = namespace(self.shift).zeros_like(self.shift)
+        return Gaps(self.dropped, self.null, self.slack, zero, zero)
+
+
+def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array = None) -> Basis:
+    """`columns` is `(B or 1, p, n)` and `used` `(B, n)`. Columns that are not `allowed` count as aliased.
+
+    A column is aliased when what earlier columns leave of it is no more than rounding could leave: rounding of the
+    data as given, uncentred, and of this factorisation. So no tolerance depends on units or on origin.
+    """
+    xp = namespace(columns, used)
+    centred, shift = centre(columns, used, intercept)
+    if intercept:
+        # The second pass makes the mean of a constant column exact.
+        shift = shift + centre(centred, used, True)[1]
+        centred = xp.where(used[:, None], columns - shift[..., None], 0)
+    size = xp.abs(centred).max(-1)
+    size = xp.where(size > 0, size, 1)
+    centred = centred / size[..., None]
+    count = xp.maximum(used.sum(-1), 1).astype(size.dtype)
+    triangle = qr_triangle(centred).mT / xp.sqrt(count)[:, None, None]
+
+    eps = float(np.finfo(size.dtype).eps)
+    spread = xp.sqrt((triangle * triangle).sum(-1))
+    rounding = eps**0.8 * spread + 16 * eps * xp.abs(shift) / size
+    allowed = xp.ones(size.shape, bool) if allowed is None else allowed
+    relations, inverse, length, kept = _gram_schmidt(triangle, rounding, allowed)
+
+    transform = xp.where(kept[..., None], relations / xp.where(kept, length, 1)[..., None], 0)
+    noise = (xp.abs(relations) * rounding[:, None]).sum(-1)
+    # Entries of a null vector within their own rounding error are exactly zero.
+    error = noise[..., None] * xp.sqrt((transform * transform).sum(-2))[:, None]
+    null = xp.where(~kept[..., None] & (xp.abs(relations) > error), relations, 0)
+    slack = (xp.abs(null) * (eps**0.5 * spread + rounding)[:, None]).sum(-1)
+    # Each null vector is scaled to 1 at its own column.
+    ratio = size[..., None] / size[:, None]
+    return Basis(
+        transform @ centred,
+        shift,
+        transform / size[:, None],
+        inverse * size[..., None],
+        kept,
+        null * ratio,
+        slack * size,
+    )
+
+
+def _gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Array, Array, Array, Array]:
+    """Orthogonalise the rows of `vectors` in order, passing over those that earlier ones explain.
+
+    Row `j` of the results: the combination of rows that is left of row `j`, row `j`'s coordinates in the basis, the
+    length of what is left, and whether it was kept.
+    """
+    xp = namespace(vectors)
+    count, p, _ = vectors.shape
+    position = xp.arange(p)
+
+    def add(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        basis, relations, inverse, length = state
+        left, coordinates = vectors[:, j], xp.zeros((count, p), vectors.dtype)
+        for _ in range(2):
+            part = (basis @ left[..., None])[..., 0]
+            left, coordinates = left - (part[:, None] @ basis)[:, 0], coordinates + part
+        unit = (position == j).astype(vectors.dtype)
+        relation = unit - ((coordinates / xp.where(length > 0, length, 1))[:, None] @ relations)[:, 0]
+        norm = xp.sqrt((left * left).sum(-1))
+        norm = xp.where(allowed[:, j] & (norm > (xp.abs(relation) * rounding).sum(-1)), norm, 0)
+        row = (left / xp.where(norm > 0, norm, xp.inf)[:, None], relation, coordinates + unit * norm[:, None], norm)
+        return tuple(assign(table, (slice(None), j), values) for table, values in zip(state, row, strict=True))
+
+    shapes = (vectors.shape, (count, p, p), (count, p, p), (count, p))
+    _, relations, inverse, length = for_loop(p, add, tuple(xp.zeros(shape, vectors.dtype) for shape in shapes))
+    return relations, inverse, length, length > 0

@@ -1,0 +1,84 @@
+"""The block runner: long work in bounded pieces, on every core, with progress and a clean stop on Ctrl-C."""
+
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+
+import jax
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PROGRESS_DELAY = 2.0
+"""Seconds of work before a progress bar appears."""
+
+_in_worker = contextvars.ContextVar("in_worker", default=False)
+_bar_taken = contextvars.ContextVar("bar_taken", default=False)
+# One parallel run at a time: each uses every core, and each limits the process's BLAS threads while it lasts.
+_cores = threading.Lock()
+
+
+def block_elements() -> int:
+    """How many members times rows a kernel takes at once: cache-sized on a CPU, large on an accelerator."""
+    return 1 << 16 if jax.default_backend() == "cpu" else 1 << 25
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spans(total: int, length: int) -> list[slice]:
+    length = max(length, 1)
+    return [slice(start, min(start + length, total)) for start in range(0, total, length)]
+
+
+def padded_length(length: int, steps: int) -> int:
+    """Round up to one of `steps` sizes in each doubling, so that nearby sizes share their compiled code."""
+    unit = max((1 << max(length - 1, 1).bit_length() - 1) // steps, 1)
+    return -(-length // unit) * unit
+
+
+def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, parallel: bool = True) -> list[R]:
+    """`[work(block) for block in blocks]`. A run inside another's worker thread is serial and silent."""
+    if len(blocks) < 2 or _in_worker.get():
+        return [work(block) for block in blocks]
+    context = contextvars.copy_context()
+    context.run(_bar_taken.set, True)
+    if not parallel:
+        return list(_with_progress((context.run(work, block) for block in blocks), len(blocks), label))
+    context.run(_in_worker.set, True)
+    with _cores, _thread_pools().limit(limits=1, user_api="blas"):
+        pool = ThreadPoolExecutor(core_count())
+        try:
+            results = pool.map(lambda block: context.copy().run(work, block), blocks)
+            return list(_with_progress(results, len(blocks), label))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@cache
+def _thread_pools() -> "ThreadpoolController":
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def _with_progress(results: Iterable[R], total: int, label: str) -> Iterator[R]:
+    began = time.monotonic()
+    remaining = iter(results)
+    for done, result in enumerate(remaining, 1):
+        yield result
+        # The first block may include a compilation, so the clock starts after it.
+        began = time.monotonic() if done == 1 else began
+        if done < total and time.monotonic() - began >= PROGRESS_DELAY and not _bar_taken.get():
+            from tqdm import tqdm
+
+            yield from tqdm(remaining, desc=label, total=total, initial=done, unit="block", leave=False)

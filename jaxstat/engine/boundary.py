@@ -1,0 +1,100 @@
+"""Links whose predictor has a finite range: a start inside it, and a maximum on its edge."""
+
+import math
+
+import numpy as np
+
+from jaxstat.backend import Array, choose, namespace, while_loop
+from jaxstat.engine.designs import Design
+from jaxstat.engine.likelihood import Likelihood, predictor, scoring_terms
+from jaxstat.engine.newton import Iterate, Policy, newton
+from jaxstat.engine.problem import Rows
+from jaxstat.engine.sources import InMemory, Source
+from jaxstat.families import GLMFamily
+
+_BARRIER_STAGES = 6
+
+
+def _room(family: GLMFamily, eta: Array) -> Array:
+    xp = namespace(eta)
+    return xp.minimum(eta - min(family.ends), max(family.ends) - eta)
+
+
+def touches_edge(source: Source, family: GLMFamily, coef: Array, digits: float = 0.42) -> Array:
+    """Whether a row that pushes toward an edge is at it, to that share of the working precision."""
+    xp = namespace(coef)
+    size = xp.ones((len(coef), 1), coef.dtype)
+    if family.link.has_units and not family.is_binomial:
+        size = xp.sqrt(((coef * source.scale) ** 2).sum(-1, keepdims=True))
+    margin = float(np.finfo(coef.dtype).eps) ** digits * size
+
+    def count(design: Design, rows: Rows) -> Array:
+        close = _room(family, predictor(design, rows, coef)) <= margin
+        return (close & family.at_edge(rows.y) & (rows.weight > 0)).sum(-1)
+
+    return source.total(count) > 0
+
+
+def soften(likelihood: Likelihood, amount: Array) -> Likelihood:
+    """Move the responses at an edge inward. For these likelihoods that adds a logarithmic barrier."""
+    source, family = likelihood.source, likelihood.family
+    assert isinstance(source, InMemory)
+    y = source.rows.y
+    inside = family.initial_mean(y, likelihood.average_response())
+    softened = namespace(inside).where(family.at_edge(y), y + amount * (inside - y), y)
+    return likelihood._replace(source=source._replace(rows=source.rows._replace(y=softened)))
+
+
+def feasible_start(likelihood: Likelihood) -> Array:
+    """Scoring steps on the rows' predictors, each cut short of the edge, until the design can reproduce one."""
+    source, family = likelihood.source, likelihood.family
+    assert isinstance(source, InMemory)
+    xp = namespace(source.rows.weight)
+    guess = family.initial_mean(source.rows.y, likelihood.average_response())
+    rows, used = source.rows._replace(y=guess), source.rows.weight > 0
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, feasible, eta, coef = state
+        proposal = likelihood.regress(lambda *_: scoring_terms(family, rows, eta, family.mean(eta).value))[0]
+        target = predictor(source.design, rows, proposal)
+        outside = used & ~family.contains(target)
+        room = _room(family, eta)
+        reach = xp.where(outside, 0.9 * room / (room - _room(family, target)), 1).min(-1, keepdims=True)
+        eta = xp.where(used, eta + reach * (target - eta), eta)
+        return count + 1, feasible | ~outside.any(-1), eta, choose(feasible, coef, proposal)
+
+    first = (xp.zeros((), xp.int32), ~used.any(-1), family.link.predictor(guess), xp.zeros_like(source.dropped))
+    return while_loop(lambda state: (state[0] < 50) & ~state[1].all(), advance, first)[3]
+
+
+def maximise_bounded(likelihood: Likelihood, start: Array, policy: Policy) -> tuple[Iterate, Array, Array]:
+    """Newton's method, then for members that jam against an edge, the barrier's path and Newton's method again.
+
+    Returns the last iterate, whether it is the maximum, and whether that lies on an edge.
+    """
+    family, source = likelihood.family, likelihood.source
+    xp = namespace(start)
+    shrink = math.exp(math.log(np.finfo(start.dtype).eps) * 0.7 / _BARRIER_STAGES)
+    has_edge = source.total(lambda _, rows: (family.at_edge(rows.y) & (rows.weight > 0)).any(-1))
+
+    def stage(state: tuple[Array, Iterate, Array, Array]) -> tuple[Array, Iterate, Array, Array]:
+        index, last, finished, total = state
+        barrier = (index > 0) & (index <= _BARRIER_STAGES)
+        amount = xp.where(barrier, shrink ** index.astype(start.dtype), 0)
+        budget = xp.where(barrier | ~has_edge, policy.max_iter, xp.minimum(policy.max_iter, 12))
+        point = xp.where(index <= 1, start, last.point)
+        end = newton(soften(likelihood, amount), point, policy._replace(max_iter=xp.where(finished, 0, budget)))
+        moved = ~finished & (end.converged | (index <= _BARRIER_STAGES))
+        return (
+            index + 1,
+            choose(moved, end, last),
+            finished | (~barrier & end.converged) | ~has_edge,
+            total + end.n_iter,
+        )
+
+    idle = newton(likelihood, start, policy._replace(max_iter=0))
+    first = (xp.zeros((), xp.int32), idle, xp.zeros(len(start), bool), idle.n_iter)
+    _, end, interior, n_iter = while_loop(lambda s: (s[0] <= _BARRIER_STAGES + 1) & ~s[2].all(), stage, first)
+    # The barrier stops about the square root of its weight short of an edge that is only just active.
+    on_edge = xp.where(interior, touches_edge(source, family, end.point), touches_edge(source, family, end.point, 0.25))
+    return end._replace(n_iter=n_iter), end.converged & (interior | on_edge), on_edge

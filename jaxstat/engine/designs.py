@@ -1,0 +1,128 @@
+"""Ways to hold a design. Each forms the same three things for a block of `B` members; the solver sees nothing else."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jax import lax
+
+from jaxstat.backend import Array, namespace
+
+_PRODUCTS_MAX_BYTES = 1 << 27
+
+
+class Design(Protocol):
+    def predict(self, coef: Array) -> Array:
+        """`X @ coef`: from `(B, p)` to `(B, n)`."""
+
+    def score(self, slope: Array) -> Array:
+        """`X' slope`: from `(B, n)` to `(B, p)`."""
+
+    def information(self, curvature: Array) -> Array:
+        """`X' diag(curvature) X`: from `(B, n)` to `(B, p, p)`."""
+
+
+class Stacked(NamedTuple):
+    """A design for each member, as `(B, p, n)`."""
+
+    columns: Array
+
+    def predict(self, coef: Array) -> Array:
+        if isinstance(self.columns, np.ndarray):
+            return (coef[:, None] @ self.columns)[:, 0]
+        return namespace(coef).einsum("bpn,bp->bn", self.columns, coef)
+
+    def score(self, slope: Array) -> Array:
+        if isinstance(self.columns, np.ndarray):
+            return (self.columns @ slope[..., None])[..., 0]
+        return namespace(slope).einsum("bpn,bn->bp", self.columns, slope)
+
+    def information(self, curvature: Array) -> Array:
+        return (self.columns * curvature[:, None]) @ self.columns.mT
+
+
+class Shared(NamedTuple):
+    """One design for all members. Their information matrices are one product with the rows' pairwise products."""
+
+    columns: Array
+    products: Array
+
+    @classmethod
+    def of(cls, columns: Array) -> "Shared":
+        p, n = columns.shape
+        if n * p * (p + 1) // 2 * columns.dtype.itemsize > _PRODUCTS_MAX_BYTES:
+            return cls(columns, None)
+        first, second = np.triu_indices(p)
+        return cls(columns, columns[first] * columns[second])
+
+    def predict(self, coef: Array) -> Array:
+        return coef @ self.columns
+
+    def score(self, slope: Array) -> Array:
+        return slope @ self.columns.T
+
+    def information(self, curvature: Array) -> Array:
+        if self.products is None:
+            return lax.map(lambda row: (self.columns * row) @ self.columns.T, curvature)
+        p = len(self.columns)
+        place = np.zeros((p, p), np.int32)
+        place[np.triu_indices(p)] = np.arange(len(self.products))
+        return (curvature @ self.products.T)[:, np.maximum(place, place.T)]
+
+
+class RowBlock(NamedTuple):
+    """Some rows of one member's `X`, as the caller stores them. The intercept and the centring are implied."""
+
+    X: Array
+    shift: Array
+    """What is yet to be taken from each column of `X`; None where there is no intercept."""
+
+    def predict(self, coef: Array) -> Array:
+        if self.shift is None:
+            return (self.X @ coef[0])[None]
+        slopes = coef[0, 1:]
+        return (self.X @ slopes + (coef[0, 0] - self.shift @ slopes))[None]
+
+    def score(self, slope: Array) -> Array:
+        product = slope[0] @ self.X
+        if self.shift is None:
+            return product[None]
+        total = slope.sum(-1)
+        return namespace(slope).concatenate([total, product - total * self.shift])[None]
+
+    def information(self, curvature: Array) -> Array:
+        xp = namespace(self.X, curvature)
+        weight = curvature[0]
+        centred = self.X - (0 if self.shift is None else self.shift)
+        border = (weight @ centred)[None]
+        if xp is np and weight.min() >= 0:
+            # BLAS forms a matrix's product with itself in half the operations.
+            centred *= np.sqrt(weight)[:, None]
+            inner = centred.T @ centred
+        else:
+            inner = (centred.T * weight) @ centred
+        if self.shift is None:
+            return inner[None]
+        top = xp.concatenate([weight.sum()[None, None], border], axis=1)
+        return xp.concatenate([top, xp.concatenate([border.T, inner], axis=1)])[None]
+
+
+def to_columns(X: Array, intercept: bool) -> Array:
+    """From `(..., n, q)` to `(..., p, n)`, with the intercept's row of ones first."""
+    xp = namespace(X)
+    ones = xp.ones((*X.shape[:-2], int(intercept), X.shape[-2]), X.dtype)
+    if xp is np:
+        columns = np.empty((*X.shape[:-2], X.shape[-1] + intercept, X.shape[-2]), X.dtype)
+        return np.concatenate([ones, X.mT], axis=-2, out=columns)
+    return xp.concatenate([ones, X.mT], axis=-2)
+
+
+def centre(columns: Array, used: Array, intercept: bool) -> tuple[Array, Array]:
+    """Zero the rows that are not used and, where there is an intercept, take the other columns' means off."""
+    xp = namespace(columns, used)
+    used = used[:, None]
+    kept = xp.where(used, columns, 0)
+    if not intercept:
+        return kept, xp.zeros(kept.shape[:2], kept.dtype)
+    totals = kept.sum(-1)
+    shift = xp.where(xp.arange(kept.shape[1]) > 0, totals / xp.maximum(totals[:, :1], 1), 0)
+    return xp.where(used, columns - shift[..., None], 0), shift

@@ -1,0 +1,78 @@
+"""One fit for each group of rows. Groups of similar size are padded to one length and fitted as a batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.engine.blocks import padded_length, run_blocks
+from jaxstat.engine.eager import Members, Results, fit_batch, fit_single
+from jaxstat.engine.problem import Problem, Settings, Solution
+
+_ALONE_FROM = 1 << 15
+"""A group with this many rows is streamed by itself."""
+_COMPILE_FROM = 1 << 18
+"""Groups of one length earn a compilation once they have this many rows between them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    labels: list
+    codes: np.ndarray
+    """Each row's position in `labels`, or -1."""
+
+    @cached_property
+    def positions(self) -> dict:
+        return {label: position for position, label in enumerate(self.labels)}
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        return np.argsort(self.codes, kind="stable")
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Group `i` has the rows `order[bounds[i] : bounds[i + 1]]`."""
+        return np.bincount(self.codes + 1, minlength=len(self.labels) + 1).cumsum()
+
+    def rows(self, i: int) -> np.ndarray:
+        return self.order[self.bounds[i] : self.bounds[i + 1]]
+
+    def subset(self, index: Array) -> tuple[np.ndarray, "Groups | None"]:
+        """The rows of one group, or of several with their grouping."""
+        if np.ndim(index) == 0:
+            return self.rows(index), None
+        if len(set(index)) < len(index):
+            raise IndexError("a group cannot be taken twice")
+        place = np.full(len(self.labels) + 1, -1)
+        place[index] = np.arange(len(index))
+        rows = np.flatnonzero(place[self.codes] >= 0)
+        return rows, Groups([self.labels[i] for i in index], place[self.codes[rows]])
+
+
+def fit_groups(settings: Settings, problem: Problem, groups: Groups) -> Solution:
+    sizes = np.diff(groups.bounds)
+    results = Results(settings, len(sizes), problem.X.shape[1] + settings.intercept)
+    distinct, which = np.unique(sizes, return_inverse=True)
+    lengths = np.array([padded_length(max(int(size), 16), 2) for size in distinct])[which]
+    alone = sizes >= _ALONE_FROM
+
+    def fit(positions: np.ndarray) -> None:
+        if alone[positions[0]]:
+            results.store(positions, fit_single(settings, problem.rows(groups.rows(positions[0])), False))
+            return
+        length = int(lengths[positions[0]])
+
+        def load(index: Array) -> Problem:
+            at = positions[index, None]
+            within = np.minimum(np.arange(length), sizes[at] - 1)
+            part = problem.rows(groups.order[groups.bounds[at] + within])
+            return part._replace(y=np.where(np.arange(length) < sizes[at], part.y, np.nan))
+
+        part = fit_batch(settings, Members(len(positions), load, len(positions) * length >= _COMPILE_FROM))
+        padding = length - sizes[positions]
+        results.store(positions, part._replace(n_missing=part.n_missing - padding))
+
+    batches = [np.flatnonzero((lengths == length) & ~alone) for length in np.unique(lengths[~alone])]
+    run_blocks(fit, batches + list(np.flatnonzero(alone)[:, None]), "fitting groups", parallel=False)
+    return results.solution

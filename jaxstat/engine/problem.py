@@ -1,0 +1,167 @@
+"""What the engine is given and what it returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.families import GLMFamily
+
+HARMLESS_RESPONSE = 0.5
+
+
+class Settings(NamedTuple):
+    """The options that shape the compiled code."""
+
+    family: GLMFamily
+    intercept: bool
+    dtype: np.dtype
+    tol: float
+    max_iter: int
+    firth: bool = False
+    expected: bool = False
+    """Whether to factor the expected information as well as the observed."""
+    covariance: bool = True
+    """Whether anything but the coefficients is wanted."""
+
+
+class Problem(NamedTuple):
+    """Raw data, missing values included. Any field may lead with a member axis; `X` has no intercept column."""
+
+    X: Array
+    y: Array
+    weights: Array = None
+    freq: Array = None
+    trials: Array = None
+    offset: Array = None
+    start: Array = None
+
+    @property
+    def batched(self) -> tuple[bool, ...]:
+        """For each field, whether it has the member axis."""
+        return (self.X.ndim > 2, *[field is not None and field.ndim > 1 for field in self[1:]])
+
+    @property
+    def size(self) -> int | None:
+        """The number of members, or None for a single fit."""
+        return next((len(field) for field, batched in zip(self, self.batched, strict=True) if batched), None)
+
+    def split(self) -> tuple["Problem", "Problem"]:
+        """The batched fields, and the others."""
+        pairs = list(zip(self, self.batched, strict=True))
+        return Problem(*(a if own else None for a, own in pairs)), Problem(*(None if own else a for a, own in pairs))
+
+    def members(self, index: Array) -> "Problem":
+        return Problem(*(field[index] if batched else field for field, batched in zip(self, self.batched, strict=True)))
+
+    def rows(self, index: Array) -> "Problem":
+        vectors = (None if field is None else field[..., index] for field in self[1:-1])
+        return Problem._make((self.X[..., index, :], *vectors, self.start))
+
+    def astype(self, dtype: np.dtype) -> "Problem":
+        return Problem(*(None if field is None else field.astype(dtype, copy=False) for field in self))
+
+
+class Rows(NamedTuple):
+    """Clean row data. A row that is left out has weight zero and harmless values."""
+
+    y: Array
+    weight: Array
+    offset: Array
+
+
+class Census(NamedTuple):
+    nobs: Array
+    n_missing: Array
+    faults: Array
+    """The number of rows with an invalid value."""
+
+    @property
+    def valid(self) -> Array:
+        return (self.faults == 0) & (self.nobs > 0)
+
+
+class Gaps(NamedTuple):
+    """What the data leave undetermined, in the coordinates of `Solution.coef`."""
+
+    aliased: Array
+    """1 for a column that is a combination of earlier ones."""
+    null: Array
+    """Row `k` is a change of the coefficients that leaves the finite rows' predictors alone, or zero."""
+    slack: Array
+    """How far from zero rounding may take a row's product with each null vector."""
+    direction: Array
+    """Moves each separated row's predictor by at least 1 toward its limit, and no other row's."""
+    limits: Array
+    """The limit of each raw coefficient that separation leaves undetermined: +inf, -inf or NaN. Else 0."""
+
+    @classmethod
+    def none(cls, like: Array) -> "Gaps":
+        xp = namespace(like)
+        zeros = [xp.zeros(like.shape, like.dtype) for _ in range(4)]
+        return cls(zeros[0], xp.zeros((*like.shape, like.shape[-1]), like.dtype), *zeros[1:])
+
+
+class Solution(NamedTuple):
+    """Fits in centred coordinates, `eta = (x - shift) @ coef`. Every number is a finite float but for `gaps.limits`."""
+
+    coef: Array
+    shift: Array
+    root: Array
+    """`root @ root.T` is the inverse of the observed information at unit dispersion."""
+    pearson: Array
+    nobs: Array
+    n_missing: Array
+    status: Array
+    n_iter: Array
+    expected_root: Array = None
+    gaps: Gaps | None = None
+
+
+def design_row_sizes(X: Array) -> Array:
+    """For each row: NaN if it has a missing value, else infinite if it has an infinite one, else finite."""
+    if not isinstance(X, np.ndarray):
+        return abs(X).sum(-1)
+    sizes = X @ np.ones(X.shape[-1], X.dtype)
+    odd = ~np.isfinite(sizes)
+    if odd.any():
+        sizes[odd] = np.abs(X[odd]).sum(-1)
+    return sizes
+
+
+def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[Rows, Census]:
+    """Give missing and invalid rows weight zero, and count each member's rows."""
+    _, y, weights, freq, trials, offset, _ = problem
+    xp = namespace(row_sizes, *problem)
+    factors = [factor for factor in (weights, freq, trials) if factor is not None]
+    combined = row_sizes + xp.abs(y)
+    for values in (*factors, offset):
+        combined = combined if values is None else combined + xp.abs(values)
+    present = ~xp.isnan(combined)
+    sound = xp.isfinite(combined)
+    counted, faulty = present, xp.zeros((), bool)
+    for factor in factors:
+        counted = counted & (factor != 0)
+        sound = sound & (factor >= 0)
+    if trials is not None:
+        faulty = present & (trials == 0) & (y != 0)
+        y = y / xp.where(trials > 0, trials, 1)
+    # The response is judged by itself, so that one shared by all members stays shared.
+    admitted = xp.isfinite(y) & family.distribution.admits(y)
+    sound = sound & admitted
+    faulty = faulty | (counted & ~sound)
+
+    weight = sound.astype(y.dtype)
+    for factor in (weights, trials):
+        weight = weight if factor is None else weight * xp.where(sound, factor, 0)
+    repeats = xp.where(weight > 0, xp.ones((), y.dtype) if freq is None else freq, 0)
+    weight = weight if freq is None else weight * xp.where(sound, freq, 0)
+    offset = None if offset is None else xp.where(xp.isfinite(offset), offset, 0)
+    rows = Rows(xp.where(admitted, y, HARMLESS_RESPONSE), weight, offset)
+    return rows, Census(repeats.sum(-1), (~present).astype(y.dtype).sum(-1), faulty.astype(y.dtype).sum(-1))
+
+
+def recentre(values: Array, change: Array) -> Array:
+    """Coefficients (along the last axis) for columns whose shift grows by `change`. Only the intercept moves."""
+    xp = namespace(values, change)
+    return xp.concatenate([values[..., :1] + (values * change).sum(-1, keepdims=True), values[..., 1:]], axis=-1)

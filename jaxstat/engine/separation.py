@@ -1,0 +1,82 @@
+"""Separation, decided by proof: a direction that moves some rows toward their limits and leaves the rest alone.
+
+A Newton step shows which rows to suspect. With `g` and `-h` a row's first two derivatives and `m` the step's change in
+its predictor, `X'(g - h m) = 0`; if that keeps the sign of `g` in every row that could run off, nothing separates.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, choose, namespace, while_loop
+from jaxstat.engine.basis import Basis, orthonormalise
+from jaxstat.engine.likelihood import Likelihood, predictor, weigh
+from jaxstat.engine.linalg import vecmat
+from jaxstat.engine.newton import Iterate
+from jaxstat.engine.problem import recentre
+from jaxstat.engine.sources import InMemory
+
+
+class Partition(NamedTuple):
+    """The rows not yet proved to be separated, and a direction that separates those that are."""
+
+    active: Array
+    basis: Basis
+    direction: Array
+    """In the coordinates of `basis.shift`."""
+
+
+def suspect_rows(likelihood: Likelihood, end: Iterate) -> Array:
+    """The rows that could run off and fail the test, or whose score is lost in the others' rounding."""
+    source, family = likelihood.source, likelihood.family
+    assert isinstance(source, InMemory)
+    rows = source.rows
+    xp = namespace(end.point)
+    signs = family.runaway_signs(rows.y)
+    slope, bend = (weigh(rows, term) for term in family.derivatives(predictor(source.design, rows, end.point), rows.y))
+    lost = float(np.finfo(slope.dtype).eps) ** 0.6 * (xp.abs(slope) + xp.abs(bend)).sum(-1, keepdims=True)
+    passes = signs * (slope / 2 - bend * source.design.predict(end.step)) > lost
+    return (rows.weight > 0) & (signs != 0) & ~passes
+
+
+def remove_separated(
+    columns: Array, intercept: bool, partition: Partition, suspects: Array, signs: Array, end: Iterate
+) -> Partition:
+    """Take out the suspects that a direction in the other rows' null space moves their own way, if it harms none."""
+    xp = namespace(suspects)
+    old = partition.basis
+    guesses = xp.stack([old.coefficients(end.step), old.coefficients(end.point)], axis=1)
+    eps = float(np.finfo(guesses.dtype).eps)
+
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        suspects = state[1]
+        rest = partition.active & ~suspects
+        basis = orthonormalise(columns, rest, intercept, old.kept)
+        null = xp.where((old.kept & ~basis.kept)[..., None], basis.null, 0)
+        moves = null @ (columns - basis.shift[..., None])
+        gains = xp.where(suspects[:, None], signs[:, None] * moves, 0)
+        # Three mixtures of the null vectors: the step's, the iterate's, and each vector's own best multiple.
+        squares = (gains * gains).sum(-1)
+        own = gains.sum(-1) / xp.where(squares > 0, squares, 1)
+        mixtures = xp.concatenate([recentre(guesses, (basis.shift - old.shift)[:, None]), own[:, None]], axis=1)
+        gain = mixtures @ gains
+        leak = xp.where(rest[:, None], xp.abs(mixtures @ moves), 0).max(-1, keepdims=True)
+        noise = eps**0.65 * xp.abs(gain).max(-1, keepdims=True) + 16 * leak
+        moved = (gain > noise) & (gain >= -noise).all(-1, keepdims=True)
+        best = xp.arange(3) == xp.argmax(moved.sum(-1), axis=-1)[:, None]
+        proved = (moved & best[..., None]).any(1)
+        least = xp.where(moved & best[..., None], gain, xp.inf).min((1, 2))
+        direction = vecmat(xp.where(best[..., None], mixtures, 0).sum(1), null) / least[:, None]
+        # Suspects that do not move go back, and the proof is made again with them among the rest.
+        return (proved != suspects).any(), proved, basis, direction
+
+    def unsettled(state: tuple[Array, ...]) -> Array:
+        return state[0] & state[1].any()
+
+    _, proved, basis, direction = while_loop(unsettled, attempt, (suspects.any(), suspects, old, partition.direction))
+    # Rows taken out earlier must still move their own way, so their direction is made to dominate.
+    earlier = recentre(partition.direction, basis.shift - old.shift)
+    centred = columns - basis.shift[..., None]
+    before, now = (xp.abs((vector[:, None] @ centred)[:, 0]) for vector in (earlier, direction))
+    factor = 1 + xp.where(before > 0.5, now / xp.maximum(before, 0.5), 0).max(-1, keepdims=True)
+    return choose(proved.any(-1), Partition(partition.active & ~proved, basis, factor * earlier + direction), partition)

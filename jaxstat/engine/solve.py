@@ -1,0 +1,19 @@
+"""The engine's one entry point."""
+
+from jaxstat.backend import is_traced
+from jaxstat.engine.eager import Members, fit_batch, fit_single
+from jaxstat.engine.groups import Groups, fit_groups
+from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.traced import fit_traced
+
+
+def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *, repeated: bool = False) -> Solution:
+    """Fit NumPy or traced arrays. `repeated` says that a single fit's shape is likely to come again."""
+    if is_traced(*problem):
+        return fit_traced(settings, problem)
+    if groups is not None:
+        return fit_groups(settings, problem, groups)
+    size = problem.size
+    if size is None:
+        return fit_single(settings, problem, repeated)
+    return fit_batch(settings, Members(size, problem.members))

@@ -1,0 +1,1 @@
+"""The public model functions: from input, through the engine, to a result."""

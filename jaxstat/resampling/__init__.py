@@ -1,0 +1,1 @@
+"""Many refits of one model."""

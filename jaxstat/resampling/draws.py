@@ -1,0 +1,57 @@
+"""Random resamples. Replicate `i` depends on the seed and on `i` alone, whatever the blocks or the number of cores."""
+
+import secrets
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.errors import DataError
+
+_STREAM_ELEMENTS = 1 << 15
+
+
+def settle_seed(seed: Any) -> tuple[Any, tuple[int, ...]]:
+    """The seed to keep on the result, and the integers that start the generators."""
+    if seed is None:
+        seed = secrets.randbits(63)
+    if isinstance(seed, Integral) and not isinstance(seed, bool) and seed >= 0:
+        # An integer means what `jax.random.key` of it means.
+        return int(seed), divmod(int(seed), 1 << 32)
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
+        return seed, tuple(jax.random.key_data(seed).tolist())
+    if getattr(seed, "dtype", None) == np.uint32 and seed.shape == (2,):
+        return seed, tuple(seed.tolist())
+    raise DataError(f"seed must be an integer, zero or more, or one JAX key; got {seed!r}")
+
+
+class Sampler(NamedTuple):
+    """`draw(rng, count)` makes `count` vectors of `length` values."""
+
+    draw: Callable[[np.random.Generator, int], np.ndarray]
+    length: int
+    entropy: tuple[int, ...]
+
+    def __call__(self, replicates: np.ndarray) -> np.ndarray:
+        # Short vectors share a generator, because starting one costs as much as drawing thousands of values.
+        share = 1 << min(max(_STREAM_ELEMENTS // self.length, 1).bit_length() - 1, 6)
+        streams, places = np.divmod(replicates, share)
+        values = np.empty((len(replicates), self.length))
+        for stream in np.unique(streams):
+            rng = np.random.Generator(np.random.SFC64(np.random.SeedSequence(self.entropy, spawn_key=(int(stream),))))
+            chosen = np.flatnonzero(streams == stream)
+            drawn = self.draw(rng, share)
+            values[chosen] = drawn[places[chosen]]
+        return values
+
+
+def pairs_counts(freq: Array, length: int, rng: np.random.Generator, count: int) -> np.ndarray:
+    """How often each row is drawn, with replacement, from rows that occur `freq` times (None: once)."""
+    if freq is not None:
+        return rng.multinomial(max(round(freq.sum()), 1), freq / freq.sum(), count)
+    rows = rng.integers(length, size=(count, length))
+    rows += np.arange(count)[:, None] * length
+    return np.bincount(rows.ravel(), minlength=count * length).reshape(count, length)

@@ -1,0 +1,99 @@
+"""The result of `lm`."""
+
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.implicit import withhold
+from jaxstat.errors import Status
+from jaxstat.inference.distributions import f_tail
+from jaxstat.inference.estimate import Test
+from jaxstat.results.base import derived
+from jaxstat.results.fit import Fit
+from jaxstat.results.rows import Fitted
+from jaxstat.results.tables import count, number
+
+
+class LinearFit(Fit):
+    """A least-squares fit. Sums of squares are about the mean if the columns span a constant, else about zero."""
+
+    @derived
+    def rss(self) -> Array:
+        """The residual sum of squares."""
+        return withhold(self._solution.pearson, self._failed)
+
+    @derived
+    def tss(self) -> Array:
+        """The total sum of squares."""
+        return withhold(self._variation[0], self._failed)
+
+    @derived
+    def ess(self) -> Array:
+        """The regression sum of squares."""
+        return withhold(self._explained, self._failed)
+
+    @derived
+    def sigma(self) -> Array:
+        variance, _, spent = self._scale
+        return withhold(namespace(variance).sqrt(variance), spent)
+
+    @derived
+    def sigma_mle(self) -> Array:
+        solution = self._solution
+        xp = namespace(solution.nobs)
+        fitted = solution.status < Status.NOT_CONVERGED
+        return withhold(
+            xp.sqrt(xp.where(fitted, solution.pearson, 1) / xp.where(fitted, solution.nobs, 1)), self._failed
+        )
+
+    @derived
+    def r2(self) -> Array:
+        total, flat = self._variation
+        return withhold(self._explained / namespace(total).where(flat, 1, total), flat)
+
+    @derived
+    def adj_r2(self) -> Array:
+        (total, flat), (variance, _, spent) = self._variation, self._scale
+        ratio = variance * (self._solution.nobs - self._has_constant) / namespace(total).where(flat, 1, total)
+        return withhold(1 - ratio, flat if spent is None else flat | spent)
+
+    @derived
+    def f_test(self) -> Test:
+        """The test that every coefficient but the constant is zero."""
+        variance, df, spent = self._scale
+        xp = namespace(variance)
+        terms = self.rank - self._has_constant
+        missing = self._variation[1] | (terms == 0) | (False if spent is None else spent)
+        df1 = xp.maximum(terms, 1).astype(variance.dtype)
+        stat = self._explained / df1 / xp.where(missing, 1, variance)
+        return Test(withhold(stat, missing)[()], (terms, self.df_resid), withhold(f_tail(stat, df1, df), missing)[()])
+
+    @derived
+    def _variation(self) -> tuple[Array, Array]:
+        """The total sum of squares, and where there is none beyond rounding for the model to explain."""
+
+        def response(at: Fitted) -> Array:
+            return at.rows.y if at.rows.offset is None else at.rows.y - at.rows.offset
+
+        centre = self._average(response) * self._has_constant
+        total = self._total(lambda at, block: at.rows.weight * (response(at) - block.values[0]) ** 2, centre)
+        rounding = 16 * float(np.finfo(total.dtype).eps) * centre
+        return total, total <= rounding**2 * self._weight
+
+    @derived
+    def _explained(self) -> Array:
+        xp = namespace(self._solution.pearson)
+        explained = xp.maximum(self._variation[0] - self._solution.pearson, 0)
+        return xp.where(self.rank > self._has_constant, explained, 0)
+
+    def _title(self) -> str:
+        return "Least squares"
+
+    def _statistics(self) -> list[str]:
+        test, about = self.f_test, "" if self._has_constant else " (about zero: the model has no constant)"
+        return [
+            f"Sums of squares: regression {number(self.ess)}, residual {number(self.rss)}, total {number(self.tss)}",
+            f"Residual standard error {number(self.sigma)}; R-squared {number(self.r2, 4)}, "
+            f"adjusted {number(self.adj_r2, 4)}{about}",
+            f"F = {number(test.stat)} on ({count(test.df[0])}, {count(test.df[1])}) degrees of freedom, "
+            f"p = {number(test.pvalue, 3)}",
+        ]

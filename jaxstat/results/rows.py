@@ -1,0 +1,106 @@
+"""Quantities that need the data again, row by row: in blocks on the host, whole when traced."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.predictor import product
+from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
+from jaxstat.errors import Status
+
+
+class Block(NamedTuple):
+    """Some rows of some members. `values` are the members' own numbers, each with an axis for the rows."""
+
+    problem: Problem
+    solution: Solution
+    values: tuple[Array, ...]
+
+
+class Fitted(NamedTuple):
+    """A block's rows at the estimate."""
+
+    rows: Rows
+    used: Array
+    eta: Array
+    """Infinite in separated rows, and harmless in rows that are not used."""
+
+
+def take_members(problem: Problem, index: Array) -> Problem:
+    """Like `Problem.members`, for a result's data, whose member axis may have length 1 and broadcast."""
+    alike = slice(None) if isinstance(index, slice) or np.ndim(index) else 0
+    fields = zip(problem, problem.batched, strict=True)
+    return Problem(*(field[index if len(field) > 1 else alike] if own else field for field, own in fields))
+
+
+def over_rows(
+    function: Callable[[Block], Array],
+    problem: Problem,
+    solution: Solution,
+    codes: np.ndarray | None,
+    values: tuple[Array, ...] = (),
+    *,
+    total: bool = False,
+) -> Array:
+    """`function`'s value in every row, or each member's total. With `codes`, each row has its own member, or -1."""
+    solution = solution._replace(root=None, expected_root=None)
+    dtype, (n, q) = solution.coef.dtype, problem.X.shape[-2:]
+
+    def apply(problem: Problem, solution: Solution, values: tuple[Array, ...]) -> Array:
+        xp = namespace(*problem, solution.coef)
+        problem = jax.tree.map(xp.asarray, problem).astype(dtype)
+        return function(Block(problem, solution, tuple(xp.asarray(value)[..., None] for value in values)))
+
+    def reduce(result: Array) -> Array:
+        return result.sum(-1) if total else result
+
+    if namespace(*problem, solution.coef, *values) is not np:
+        return reduce(apply(problem, solution, values))
+    budget = 2 * block_elements()
+    width = q + 1 if solution.gaps is not None or problem.X.ndim > 2 or codes is not None else 1
+    if codes is not None:
+
+        def own_members(at: slice) -> Array:
+            members = jax.tree.map(lambda field: field[codes[at]], (solution, values))
+            return apply(problem.rows(np.arange(at.start, at.stop)[:, None]), *members)[:, 0]
+
+        length = 8 * budget // (width * (1 if solution.gaps is None else width))
+        result = np.concatenate([np.zeros(0, dtype), *run_blocks(own_members, spans(n, length), "evaluating")])
+        if total:
+            return np.bincount(codes + 1, result, len(solution.coef) + 1)[1:].astype(dtype)
+        return np.where(codes < 0, np.nan, result)
+    if solution.coef.ndim == 1:
+        blocks = spans(n, 4 * budget // ((q + 8) * int(np.prod(problem.X.shape[:-2])))) or [slice(0)]
+        parts = run_blocks(lambda at: reduce(apply(problem.rows(at), solution, values)), blocks, "evaluating")
+        return np.sum(parts, axis=0) if total else np.concatenate(parts, axis=-1)
+
+    def some_members(at: slice) -> Array:
+        return reduce(apply(take_members(problem, at), *jax.tree.map(lambda field: field[at], (solution, values))))
+
+    return np.concatenate(
+        run_blocks(some_members, spans(len(solution.coef), budget // max(n * width, 1)), "evaluating")
+    )
+
+
+def finite_part(X: Array) -> tuple[Array, Array]:
+    """`X` with zeros for what is not finite, and `design_row_sizes`."""
+    xp = namespace(X)
+    sizes = design_row_sizes(X if xp is np else jax.lax.stop_gradient(X))
+    return (X if xp is np and np.isfinite(sizes).all() else xp.where(xp.isfinite(X), X, 0)), sizes
+
+
+def at_estimate(block: Block, settings: Settings) -> Fitted:
+    problem, solution = block.problem, block.solution
+    xp = namespace(problem.X, solution.coef)
+    X, sizes = finite_part(problem.X)
+    rows = clean_rows(problem, settings.family, sizes)[0]
+    eta = product(X, solution.coef, solution.shift, settings.intercept) + (0 if rows.offset is None else rows.offset)
+    used = (rows.weight > 0) & (solution.status < Status.NOT_CONVERGED)[..., None]
+    if solution.gaps is not None and settings.family.can_separate:
+        movement = product(X, solution.gaps.direction, solution.shift, settings.intercept)
+        eta = xp.where(movement > 0.5, xp.inf, xp.where(movement < -0.5, -xp.inf, eta))
+    return Fitted(rows, used, xp.where(used, eta, settings.family.harmless_eta))
