@@ -4,7 +4,9 @@ Tracing gives compiled kernels and derivatives. Stepping needs no compilation an
 a one-off fit and a very tall one want. The type of the arrays decides; the logic is written once.
 """
 
+import os
 import threading
+import time
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
@@ -18,7 +20,7 @@ Array: TypeAlias = Any
 T = TypeVar("T")
 
 # Row functions are compiled for these lengths alone, so that new data compile nothing.
-_ROW_CHUNKS = (1024, 8192, 65536)
+_ROW_CHUNKS = (1024, 4096, 16384, 65536)
 _compiling = threading.RLock()
 
 
@@ -81,13 +83,32 @@ def choose(mask: Array, if_true: T, if_false: T) -> T:
     )
 
 
-def run_compiled(function: Callable[..., Any], static: Hashable, *arrays: Any) -> Any:
+def update_members(mask: Array, update: Callable[..., T], state: T, *constants: Any) -> T:
+    """`update(state, *constants)` for the members in `mask`; the others keep their state.
+
+    Every leaf leads with the member axis, or with one of length 1. On the host the others cost nothing.
+    """
+    if namespace(mask) is jnp:
+        return lax.cond(mask.any(), lambda: choose(mask, update(state, *constants), state), lambda: state)
+    if mask.all() or not mask.any():
+        return update(state, *constants) if mask.any() else state
+    part = update(*jax.tree.map(lambda leaf: leaf[mask] if len(leaf) > 1 else leaf, (state, *constants)))
+    return jax.tree.map(lambda whole, new: assign(whole.copy(), mask, new), state, part)
+
+
+def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any) -> np.ndarray:
     """Call `function(static, *arrays)` compiled, on concrete arrays, even inside a caller's trace."""
     leaves, structure = jax.tree.flatten(arrays)
     # Threads that need the same kernel wait for one compilation.
     with _compiling:
         executable = _executable(function, static, structure, *[(leaf.shape, leaf.dtype) for leaf in leaves])
-    return executable(*arrays)
+    result = executable(*arrays)
+    if hasattr(os, "sched_yield") and threading.current_thread() is threading.main_thread():
+        # Waking a thread that slept takes as long as a small fit, so a short wait is spent awake.
+        deadline = time.perf_counter() + 5e-4
+        while not result.is_ready() and time.perf_counter() < deadline:
+            os.sched_yield()
+    return np.asarray(result)
 
 
 @lru_cache(maxsize=512)
@@ -107,13 +128,13 @@ def rowwise(function: Callable[..., tuple[Array, ...]], static: Hashable, *array
     pieces, start = [], 0
     while start < flat[0].size or not pieces:
         left = flat[0].size - start
-        length = next((length for length in _ROW_CHUNKS if left <= 3 * length), _ROW_CHUNKS[-1])
+        length = next((length for length in _ROW_CHUNKS if left <= 2 * length), _ROW_CHUNKS[-1])
         used = min(left, length)
         chunk = aligned_empty((len(flat), length), flat[0].dtype)
         chunk[:, used:] = 0.5
         for row, array in zip(chunk, flat, strict=True):
             row[:used] = array[start : start + used]
-        pieces.append(np.asarray(run_compiled(_stacked, (function, static), chunk))[:, :used])
+        pieces.append(run_compiled(_stacked, (function, static), chunk)[:, :used])
         start += used
     stacked = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
     return tuple(row.reshape(shape) for row in stacked)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, assign, for_loop, namespace
-from jaxstat.engine.designs import centre
+from jaxstat.engine.designs import Stacked
 from jaxstat.engine.linalg import qr_triangle, vecmat
 from jaxstat.engine.problem import Gaps, recentre
 
@@ -42,22 +42,24 @@ class Basis(NamedTuple):
 
 
 def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array = None) -> Basis:
-    """`columns` is `(B or 1, p, n)` and `used` `(B, n)`. Columns that are not `allowed` count as aliased.
+    """`columns` is finite, `(B or 1, p, n)`, and `used` `(B, n)`. Columns that are not `allowed` count as aliased.
 
     A column is aliased when what earlier columns leave of it is no more than rounding could leave: rounding of the
     data as given, uncentred, and of this factorisation. So no tolerance depends on units or on origin.
     """
     xp = namespace(columns, used)
-    centred, shift = centre(columns, used, intercept)
-    if intercept:
-        # The second pass makes the mean of a constant column exact.
-        shift = shift + centre(centred, used, True)[1]
-        centred = xp.where(used[:, None], columns - shift[..., None], 0)
-    size = xp.abs(centred).max(-1)
+    count = xp.maximum(used.sum(-1), 1).astype(columns.dtype)[:, None, None]
+    centred, shift = columns, xp.zeros((len(used), columns.shape[1]), columns.dtype)
+    # The second pass makes the mean of a constant column exact.
+    for _ in range(2 * intercept):
+        mean = Stacked(centred).score(used / count[:, 0])
+        shift = shift + xp.where(np.arange(shift.shape[1]) > 0, mean, 0)
+        centred = columns - shift[..., None]
+    centred = centred * used[:, None]
+    triangle = qr_triangle(centred).mT / xp.sqrt(count)
+    size = xp.abs(triangle).max(-1)
     size = xp.where(size > 0, size, 1)
-    centred = centred / size[..., None]
-    count = xp.maximum(used.sum(-1), 1).astype(size.dtype)
-    triangle = qr_triangle(centred).mT / xp.sqrt(count)[:, None, None]
+    triangle = triangle / size[..., None]
 
     eps = float(np.finfo(size.dtype).eps)
     spread = xp.sqrt((triangle * triangle).sum(-1))
@@ -74,7 +76,7 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
     # Each null vector is scaled to 1 at its own column.
     ratio = size[..., None] / size[:, None]
     return Basis(
-        transform @ centred,
+        transform / size[:, None] @ centred,
         shift,
         transform / size[:, None],
         inverse * size[..., None],
@@ -95,7 +97,7 @@ def _gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Arra
     position = xp.arange(p)
 
     def add(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        basis, relations, inverse, length = state
+        basis, relations, _, length = state
         left, coordinates = vectors[:, j], xp.zeros((count, p), vectors.dtype)
         for _ in range(2):
             part = (basis @ left[..., None])[..., 0]

@@ -2,14 +2,17 @@
 
 import contextvars
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import numpy as np
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -22,8 +25,8 @@ PROGRESS_DELAY = 2.0
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 _bar_taken = contextvars.ContextVar("bar_taken", default=False)
-# One parallel run at a time: each uses every core, and each limits the process's BLAS threads while it lasts.
-_cores = threading.Lock()
+_blas_lock = threading.Lock()
+_blas_limits: list[Any] = []
 
 
 def block_elements() -> int:
@@ -50,13 +53,14 @@ def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, paral
     """`[work(block) for block in blocks]`. A run inside another's worker thread is serial and silent."""
     if len(blocks) < 2 or _in_worker.get():
         return [work(block) for block in blocks]
-    context = contextvars.copy_context()
-    context.run(_bar_taken.set, True)
-    if not parallel:
-        return list(_with_progress((context.run(work, block) for block in blocks), len(blocks), label))
-    context.run(_in_worker.set, True)
-    with _cores, _thread_pools().limit(limits=1, user_api="blas"):
-        pool = ThreadPoolExecutor(core_count())
+    with host_arithmetic():
+        context = contextvars.copy_context()
+        context.run(_bar_taken.set, True)
+        if not parallel:
+            return list(_with_progress((context.run(work, block) for block in blocks), len(blocks), label))
+        context.run(_in_worker.set, True)
+        # The extra thread has a block ready whenever a core falls idle.
+        pool = ThreadPoolExecutor(core_count() + 1)
         try:
             results = pool.map(lambda block: context.copy().run(work, block), blocks)
             return list(_with_progress(results, len(blocks), label))
@@ -64,8 +68,28 @@ def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, paral
             pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def host_arithmetic() -> Iterator[None]:
+    """NumPy as the engine needs it: silent about NaN, and with one BLAS thread.
+
+    The blocks have the cores, and BLAS's own threads would spin on them for 0.1 s after each product.
+    """
+    with _blas_lock:
+        _blas_limits.append(
+            None if _blas_limits else _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+        )
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        with _blas_lock:
+            if (limit := _blas_limits.pop()) is not None:
+                limit.restore_original_limits()
+
+
 @cache
-def _thread_pools() -> "ThreadpoolController":
+def _thread_pools(with_scipy: bool) -> "ThreadpoolController":
+    """Looked up again once SciPy, which XLA's factorisations call, has loaded a BLAS of its own."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()

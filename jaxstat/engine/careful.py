@@ -1,9 +1,10 @@
 """The second path, for members that the common one could not certify: aliased, separated, ill-conditioned or bounded."""
 
+from functools import partial
 from typing import NamedTuple
 
-from jaxstat.backend import Array, branch, choose, namespace, while_loop
-from jaxstat.engine.basis import Basis, orthonormalise
+from jaxstat.backend import Array, choose, namespace, update_members, while_loop
+from jaxstat.engine.basis import orthonormalise
 from jaxstat.engine.boundary import feasible_start, maximise_bounded, soften
 from jaxstat.engine.designs import Stacked, to_columns
 from jaxstat.engine.firth import Penalised
@@ -16,7 +17,7 @@ from jaxstat.engine.separation import Partition, remove_separated, suspect_rows
 from jaxstat.engine.sources import InMemory
 from jaxstat.errors import Status
 
-_STEPS_BETWEEN_TESTS = 5
+_STEPS_BETWEEN_TESTS = 4
 
 
 class _Search(NamedTuple):
@@ -46,7 +47,7 @@ def fit_careful(settings: Settings, problem: Problem, earlier: Solution) -> Solu
     elif settings.firth:
         fit = _fit_firth(settings, likelihood, None if problem.start is None else full.coordinates(problem.start, 0))
     else:
-        start, n_iter = _best_start(likelihood, full, earlier)
+        start, n_iter = _start(settings, rows, partition, earlier)
         fit, partition, on_edge = _fit_glm(settings, columns, rows, partition, start, n_iter)
 
     basis = partition.basis
@@ -75,17 +76,19 @@ def _likelihood(settings: Settings, rows: Rows, partition: Partition) -> Likelih
     )
 
 
-def _best_start(likelihood: Likelihood, basis: Basis, earlier: Solution) -> tuple[Array, Array]:
-    """The earlier iterate or the default start, whichever has the higher likelihood, and the steps behind it."""
-    xp = namespace(basis.shift)
-    default = feasible_start(likelihood) if likelihood.family.is_bounded else likelihood.initial_coef()
-    warm = basis.coordinates(earlier.coef, earlier.shift)
-    old, new = (likelihood.value(point) for point in (warm, default))
-    keep = (old >= new) | ~xp.isfinite(new)
-    if likelihood.family.is_bounded:
-        # An earlier iterate may be jammed against an edge, and the barrier needs room.
-        keep = keep & ~xp.isfinite(new)
-    return choose(keep, warm, default), xp.where(keep, earlier.n_iter, 0).astype(xp.int32)
+def _start(settings: Settings, rows: Rows, partition: Partition, earlier: Solution) -> tuple[Array, Array]:
+    """The common path's last iterate if that was getting somewhere, else the default start; and the steps so far."""
+    xp = namespace(earlier.coef)
+    bounded = settings.family.is_bounded
+    # An iterate may be jammed against an edge, and the barrier needs room.
+    warm = (earlier.n_iter >= 4) & (not bounded)
+
+    def default(_: Array, rows: Rows, partition: Partition) -> Array:
+        likelihood = _likelihood(settings, rows, partition)
+        return feasible_start(likelihood) if bounded else likelihood.initial_coef()
+
+    start = update_members(~warm, default, partition.basis.coordinates(earlier.coef, earlier.shift), rows, partition)
+    return start, xp.where(warm, earlier.n_iter, 0).astype(xp.int32)
 
 
 def _fit_firth(settings: Settings, likelihood: Likelihood, start: Array) -> Estimates:
@@ -122,24 +125,20 @@ def _separate(
 ) -> _Search:
     """Take a few Newton steps, take out any rows that are proved to be separated, and repeat until the rest converge."""
     xp = namespace(start)
-    signs = xp.broadcast_to(settings.family.runaway_signs(rows.y), partition.active.shape)
 
     def allowance(n_iter: Array, steps: Array) -> Array:
         return xp.clip(settings.max_iter - n_iter, 0, steps).astype(xp.int32)
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _Search, columns: Array, rows: Rows) -> _Search:
         old = search.partition
         likelihood = _likelihood(settings, rows, old)
         if settings.family.is_bounded:
             likelihood = soften(likelihood, 0.5)
         end = newton(likelihood, search.point, Policy(settings.tol, search.budget, persistent=True))
-        live = search.budget > 0
-        suspects = suspect_rows(likelihood, end) & live[:, None]
-        new = branch(
-            suspects.any(),
-            lambda: remove_separated(columns, settings.intercept, old, suspects, signs, end),
-            lambda: old,
-        )
+        suspects = suspect_rows(likelihood, end) & (search.budget > 0)[:, None]
+        signs = settings.family.runaway_signs(rows.y)
+        test = partial(remove_separated, settings.intercept)
+        new = update_members(suspects.any(-1), test, old, columns, suspects, signs, end.point, end.step)
         shrunk = (new.active != old.active).any(-1)
         point = choose(shrunk, new.basis.coordinates(old.basis.coefficients(end.point), old.basis.shift), end.estimate)
         n_iter = search.n_iter + end.n_iter
@@ -148,13 +147,15 @@ def _separate(
         converged = (end.converged & ~shrunk) | empty
         finished = converged | (~shrunk & (end.n_iter < search.budget))
         budget = xp.where(finished, 0, allowance(n_iter, _STEPS_BETWEEN_TESTS))
-        after = _Search(
-            new, point, choose(empty, xp.zeros_like(search.root), end.curvature.root), n_iter, budget, converged
-        )
-        return choose(live, after, search)
+        root = choose(empty, xp.zeros_like(search.root), end.curvature.root)
+        return _Search(new, point, root, n_iter, budget, converged)
 
     # A warm start has had its first steps already.
-    budget = allowance(n_iter, xp.where(n_iter >= _STEPS_BETWEEN_TESTS, 1, _STEPS_BETWEEN_TESTS))
+    budget = allowance(n_iter, xp.where(n_iter > 0, 1, _STEPS_BETWEEN_TESTS))
     root = xp.zeros_like(partition.basis.transform)
     first = _Search(partition, start, root, n_iter, budget, xp.zeros(len(start), bool))
-    return while_loop(lambda search: (search.budget > 0).any(), advance, first)
+    return while_loop(
+        lambda search: (search.budget > 0).any(),
+        lambda search: update_members(search.budget > 0, advance, search, columns, rows),
+        first,
+    )

@@ -34,10 +34,13 @@ class Stacked(NamedTuple):
     def score(self, slope: Array) -> Array:
         if isinstance(self.columns, np.ndarray):
             return (self.columns @ slope[..., None])[..., 0]
-        return namespace(slope).einsum("bpn,bn->bp", self.columns, slope)
+        return namespace(slope).einsum("...pn,...n->...p", self.columns, slope)
 
     def information(self, curvature: Array) -> Array:
-        return (self.columns * curvature[:, None]) @ self.columns.mT
+        weighted = self.columns * curvature[:, None]
+        if isinstance(weighted, np.ndarray):
+            return weighted @ self.columns.mT
+        return lax.dot_general(weighted, self.columns, (((2,), (2,)), ((0,), (0,))))
 
 
 class Shared(NamedTuple):
@@ -58,7 +61,7 @@ class Shared(NamedTuple):
         return coef @ self.columns
 
     def score(self, slope: Array) -> Array:
-        return slope @ self.columns.T
+        return lax.optimization_barrier(lax.dot_general(self.columns, slope, (((1,), (1,)), ((), ())))).T
 
     def information(self, curvature: Array) -> Array:
         if self.products is None:
@@ -66,11 +69,16 @@ class Shared(NamedTuple):
         p = len(self.columns)
         place = np.zeros((p, p), np.int32)
         place[np.triu_indices(p)] = np.arange(len(self.products))
-        return (curvature @ self.products.T)[:, np.maximum(place, place.T)]
+        # XLA's product is a third faster with the members last.
+        pairs = lax.dot_general(self.products, curvature, (((1,), (1,)), ((), ())))
+        return lax.optimization_barrier(pairs)[np.maximum(place, place.T)].transpose(2, 0, 1)
 
 
 class RowBlock(NamedTuple):
-    """Some rows of one member's `X`, as the caller stores them. The intercept and the centring are implied."""
+    """Some rows of one member's `X`, as the caller stores them. The intercept and the centring are implied.
+
+    Products use `dot`, which lets other threads run; NumPy's `@` holds the interpreter when its result is small.
+    """
 
     X: Array
     shift: Array
@@ -78,12 +86,12 @@ class RowBlock(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         if self.shift is None:
-            return (self.X @ coef[0])[None]
+            return self.X.dot(coef[0])[None]
         slopes = coef[0, 1:]
-        return (self.X @ slopes + (coef[0, 0] - self.shift @ slopes))[None]
+        return (self.X.dot(slopes) + (coef[0, 0] - self.shift @ slopes))[None]
 
     def score(self, slope: Array) -> Array:
-        product = slope[0] @ self.X
+        product = slope[0].dot(self.X)
         if self.shift is None:
             return product[None]
         total = slope.sum(-1)
@@ -93,11 +101,11 @@ class RowBlock(NamedTuple):
         xp = namespace(self.X, curvature)
         weight = curvature[0]
         centred = self.X - (0 if self.shift is None else self.shift)
-        border = (weight @ centred)[None]
+        border = weight.dot(centred)[None]
         if xp is np and weight.min() >= 0:
             # BLAS forms a matrix's product with itself in half the operations.
             centred *= np.sqrt(weight)[:, None]
-            inner = centred.T @ centred
+            inner = centred.T.dot(centred)
         else:
             inner = (centred.T * weight) @ centred
         if self.shift is None:
@@ -116,6 +124,11 @@ def to_columns(X: Array, intercept: bool) -> Array:
     return xp.concatenate([ones, X.mT], axis=-2)
 
 
+def row_totals(values: Array) -> Array:
+    """The sum over the last axis. As a product it is one operation for XLA, where a long sum is three."""
+    return values.sum(-1) if isinstance(values, np.ndarray) else values @ np.ones(values.shape[-1], values.dtype)
+
+
 def centre(columns: Array, used: Array, intercept: bool) -> tuple[Array, Array]:
     """Zero the rows that are not used and, where there is an intercept, take the other columns' means off."""
     xp = namespace(columns, used)
@@ -123,6 +136,6 @@ def centre(columns: Array, used: Array, intercept: bool) -> tuple[Array, Array]:
     kept = xp.where(used, columns, 0)
     if not intercept:
         return kept, xp.zeros(kept.shape[:2], kept.dtype)
-    totals = kept.sum(-1)
-    shift = xp.where(xp.arange(kept.shape[1]) > 0, totals / xp.maximum(totals[:, :1], 1), 0)
-    return xp.where(used, columns - shift[..., None], 0), shift
+    totals = row_totals(kept)
+    shift = xp.where(np.arange(kept.shape[1]) > 0, totals / xp.maximum(totals[:, :1], 1), 0)
+    return xp.where(used, kept - shift[..., None], 0), shift

@@ -35,7 +35,7 @@ def limits_along_one(gaps: Gaps, movement: Array) -> Array:
 
 
 def coefficient_limits(gaps: Gaps, shift: Array, intercept: bool) -> Array:
-    """`Gaps.limits`. Where several directions separate they are NaN here, and `limits_in_cone` can do better."""
+    """`Gaps.limits`. Where several directions separate they are NaN here, and `cone.limits_in_cone` can do better."""
     xp = namespace(shift)
     involved = depends_on_null(gaps, coefficient_rows(shift), intercept)
     diverges = (involved & free_directions(gaps)[..., None, :]).any(-1)
@@ -56,24 +56,3 @@ def missing_coefficients(solution: Solution, pinned: tuple[bool, ...] | None, in
             depends_on_null(gaps, coefficient_rows(solution.shift), intercept) & lost[..., None, :]
         ).any(-1)
     return unknown | (gaps.limits != 0), xp.where(unknown, xp.nan, gaps.limits)
-
-
-def limits_in_cone(gaps: Gaps, design: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The limits of one separated member's predictors at the centred rows `targets`; `design` holds its rows in use.
-
-    By Farkas's lemma, every separating direction raises a predictor exactly when it is a nonnegative mixture of the
-    separated rows, each signed by the way that it runs off.
-    """
-    from scipy.optimize import nnls
-
-    null = gaps.null[free_directions(gaps)].T
-    movement = design @ gaps.direction
-    separated = np.abs(movement) > 0.5
-    # In an orthonormal basis of the separated rows, one tolerance serves any units.
-    cone, triangle = np.linalg.qr(np.sign(movement[separated])[:, None] * (design[separated] @ null))
-    signs = np.sign(targets @ gaps.direction)
-    wanted = np.linalg.solve(triangle.T, (signs[:, None] * (targets @ null)).T).T
-    wanted /= np.maximum(np.linalg.norm(wanted, axis=1, keepdims=True), np.finfo(wanted.dtype).tiny)
-    tolerance = np.finfo(wanted.dtype).eps ** 0.45
-    determined = [sign != 0 and nnls(cone.T, row)[1] < tolerance for sign, row in zip(signs, wanted, strict=True)]
-    return np.where(determined, np.copysign(np.inf, signs), np.nan)

@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.engine.batch import Members, Results, fit_batch
 from jaxstat.engine.blocks import padded_length, run_blocks
-from jaxstat.engine.eager import Members, Results, fit_batch, fit_single
 from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.single import fit_single
 
 _ALONE_FROM = 1 << 15
 """A group with this many rows is streamed by itself."""
@@ -28,7 +29,8 @@ class Groups:
 
     @cached_property
     def order(self) -> np.ndarray:
-        return np.argsort(self.codes, kind="stable")
+        # Narrow integers are sorted by radix.
+        return np.argsort(self.codes.astype(np.min_scalar_type(-len(self.labels))), kind="stable")
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -69,9 +71,9 @@ def fit_groups(settings: Settings, problem: Problem, groups: Groups) -> Solution
             part = problem.rows(groups.order[groups.bounds[at] + within])
             return part._replace(y=np.where(np.arange(length) < sizes[at], part.y, np.nan))
 
-        part = fit_batch(settings, Members(len(positions), load, len(positions) * length >= _COMPILE_FROM))
+        part = fit_batch(settings, Members(len(positions), load, compiled=len(positions) * length >= _COMPILE_FROM))
         padding = length - sizes[positions]
-        results.store(positions, part._replace(n_missing=part.n_missing - padding))
+        results.store(positions, part._replace(n_missing=np.maximum(part.n_missing - padding, 0)))
 
     batches = [np.flatnonzero((lengths == length) & ~alone) for length in np.unique(lengths[~alone])]
     run_blocks(fit, batches + list(np.flatnonzero(alone)[:, None]), "fitting groups", parallel=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, branch, choose, namespace
-from jaxstat.engine.designs import Design, Stacked
+from jaxstat.engine.designs import Design, Stacked, row_totals
 from jaxstat.engine.linalg import condition, inverse_root, matvec, vecmat
 from jaxstat.engine.newton import Curvature, Evaluation
 from jaxstat.engine.problem import Rows
@@ -33,6 +33,8 @@ class Likelihood(NamedTuple):
     family: GLMFamily
     careful: bool = False
     """Whether to watch the value and to repair poor Hessians. It needs a `Stacked` design in an orthonormal basis."""
+    rough: bool = False
+    """Whether the fit only leads up to another, so that its Hessians need few right digits."""
 
     @property
     def scale(self) -> Array:
@@ -47,18 +49,18 @@ class Likelihood(NamedTuple):
 
         def sums(design: Design, rows: Rows) -> tuple[Array, ...]:
             eta = predictor(design, rows, point)
-            slope, bend = (weigh(rows, term) for term in family.derivatives(eta, rows.y))
-            value = self._value(rows, eta) if self.has_value else None
-            reference = (abs(bend) * eta * eta).sum(-1) - value if family.link.has_units else None
-            information = self._gather(design, bend, slope) if with_curvature else None
-            return value, design.score(slope), reference, information
+            value = None
+            if self.has_value:
+                value, *terms = (weigh(rows, term) for term in family.value_and_derivatives(eta, rows.y))
+                value = row_totals(value)
+            else:
+                terms = [weigh(rows, term) for term in family.derivatives(eta, rows.y, 1 + with_curvature)]
+            reference = row_totals(abs(terms[1]) * eta * eta) if family.link.has_units else None
+            information = self._gather(design, terms[1], terms[0]) if with_curvature else None
+            return value, design.score(terms[0]), reference, information
 
         value, gradient, reference, information = self.source.total(sums)
         return Evaluation(value, gradient, reference, self._factor(information) if with_curvature else None)
-
-    def value(self, point: Array) -> Array:
-        """Minus half the deviance, and minus infinity outside the link's domain."""
-        return self.source.total(lambda design, rows: self._value(rows, predictor(design, rows, point)))
 
     def curvature(self, bend: Callable[[Design, Rows], Array]) -> Curvature:
         """The factor of `X' diag(weight * bend) X`."""
@@ -78,7 +80,7 @@ class Likelihood(NamedTuple):
         return solve_with(curvature.root, moment), curvature
 
     def average_response(self) -> Array:
-        total, weight = self.source.total(lambda _, rows: ((rows.weight * rows.y).sum(-1), rows.weight.sum(-1)))
+        total, weight = self.source.total(lambda _, rows: (row_totals(rows.weight * rows.y), row_totals(rows.weight)))
         return (total / namespace(weight).where(weight > 0, weight, 1))[:, None]
 
     def initial_coef(self) -> Array:
@@ -119,11 +121,6 @@ class Likelihood(NamedTuple):
 
         return self.source.total(sums)
 
-    def _value(self, rows: Rows, eta: Array) -> Array:
-        xp = namespace(eta)
-        deviance = self.family.distribution.deviance(self.family.mean(eta), rows.y)
-        return -weigh(rows, xp.where(self.family.contains(eta), deviance, xp.inf)).sum(-1) / 2
-
     def _gather(self, design: Design, bend: Array, slope: Array = 0) -> Array:
         # A careful fit has all its rows at hand, and may need them again to repair the factor.
         return (bend, abs(bend) + abs(slope)) if self.careful else design.information(bend)
@@ -134,6 +131,7 @@ class Likelihood(NamedTuple):
             return repaired_curvature(self.source.design, self.source.dropped, *information)
         # Least squares is held to the accuracy of a QR factorisation.
         digits = 0.19 if self.family.is_least_squares else 0.36
+        digits = 0.7 if self.rough and information.dtype == np.float32 else digits
         return plain_curvature(information, self.source.scale, self.source.dropped, digits)
 
 

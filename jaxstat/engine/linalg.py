@@ -23,8 +23,8 @@ def vecmat(vector: Array, matrix: Array) -> Array:
 
 
 def inverse_root(matrix: Array) -> Array:
-    """`root` with `root @ root.T` the inverse of each `(p, p)` matrix; not finite where that is not positive definite."""
-    if matrix.shape[-1] <= _ELIMINATION_MAX and (len(matrix) > 1 or not isinstance(matrix, np.ndarray)):
+    """For each `(p, p)` matrix, a triangular `root` with inverse `root @ root.T`. NaN unless it is positive definite."""
+    if matrix.shape[-1] <= _ELIMINATION_MAX and len(matrix) > 1:
         return _by_elimination(matrix)
     if isinstance(matrix, np.ndarray):
         return np.stack([_by_numpy(member) for member in matrix])
@@ -32,20 +32,25 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def _by_elimination(matrix: Array) -> Array:
-    # Cholesky's column operations, applied to the identity too. Members lie along the vectorised axis.
+    """Gaussian elimination that writes the inverse of `L` over the columns it clears, vectorised along members."""
     xp = namespace(matrix)
-    count, p, _ = matrix.shape
-    identity = xp.broadcast_to(xp.eye(p, dtype=matrix.dtype)[:, :, None], (p, p, count))
+    p = matrix.shape[-1]
     position = xp.arange(p)[:, None]
 
-    def eliminate(k: Array, table: Array) -> Array:
-        row = table[k]
-        multiplier = xp.where(position > k, row[:p] / row[k], 0)
-        return table - multiplier[:, None] * row
+    def prepare(table: Array, pivots: Array, k: Array) -> tuple[Array, ...]:
+        # The pivot's row is carried beside the table, so that XLA can update the table in place.
+        row, here = table[k], position == k
+        multipliers = xp.where(position > k, row / row[k], 0)
+        return table, xp.where(here, row, pivots), xp.where(here, 1, row), multipliers, (~here).astype(table.dtype)
 
-    table = for_loop(p - 1, eliminate, xp.concatenate([matrix.transpose(1, 2, 0), identity], axis=1))
-    pivots = (table[:, :p] * identity).sum(1)
-    return (table[:, p:] / xp.sqrt(pivots)[:, None]).transpose(2, 1, 0)
+    def eliminate(k: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        table, pivots, row, multipliers, keep = state
+        return prepare(table * keep - multipliers[:, None] * row, pivots, k + 1)
+
+    table = matrix.transpose(1, 2, 0)
+    table, pivots, *_ = for_loop(p - 1, eliminate, prepare(table, xp.zeros_like(table[0]), 0))
+    lower = xp.where(position[:, None] > position, table, position[:, None] == position)
+    return (lower / xp.sqrt(pivots)[:, None]).transpose(2, 1, 0)
 
 
 def _by_numpy(matrix: np.ndarray) -> np.ndarray:

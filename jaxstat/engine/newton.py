@@ -43,15 +43,28 @@ class Policy(NamedTuple):
     reuse_curvature: bool = False
     """Whether to keep a Hessian for as long as the steps shrink quickly."""
     final_curvature: bool = True
-    """Whether the Hessian at the solution is wanted."""
+    """Whether the last step must be taken with the Hessian at the solution."""
+    max_drift: Array = 0.25
+    """How far the iterate may move before a kept Hessian is formed again."""
+    extrapolate: bool = False
+    """Whether `tol` applies to the step that is expected next, not to the last one."""
+
+
+class Guess(NamedTuple):
+    """A Hessian from a cheaper fit. `drift` and `rate` are as in `Iterate`; an infinite drift marks it useless."""
+
+    curvature: Curvature
+    drift: Array
+    rate: Array
 
 
 class Iterate(NamedTuple):
     point: Array
     step: Array
     """The full Newton step from `point`."""
+    whitened: Array
+    """The gradient, times the curvature's root."""
     value: Array
-    slope: Array
     size: Array
     curvature: Curvature
     drift: Array
@@ -71,17 +84,15 @@ class Iterate(NamedTuple):
         return choose(self.converged, self.point + self.step, self.point)
 
 
-def newton(objective: Objective, start: Array, policy: Policy, curvature: Curvature | None = None) -> Iterate:
-    """Maximise from `start`, `(B, p)`. `curvature` may give an approximate Hessian to begin with."""
+def newton(objective: Objective, start: Array, policy: Policy, guess: Guess | None = None) -> Iterate:
+    """Maximise from `start`, `(B, p)`."""
     xp = namespace(start)
     zero = xp.zeros(len(start), start.dtype)
     count = xp.zeros(len(start), xp.int32)
-    drift = zero
-    if curvature is None:
-        curvature = Curvature(xp.zeros(start.shape + start.shape[-1:], start.dtype), count > 0)
-        drift = zero + xp.inf
+    if guess is None:
+        guess = Guess(Curvature(xp.zeros(start.shape + start.shape[-1:], start.dtype), count > 0), zero + xp.inf, zero)
     phase = xp.where(count < policy.max_iter, count + RUNNING, STUCK)
-    first = Iterate(start, xp.zeros_like(start), zero, zero, zero, curvature, drift, zero, zero + 1, count, phase)
+    first = Iterate(start, xp.zeros_like(start), xp.zeros_like(start), zero, zero, *guess, zero + 1, count, phase)
     return while_loop(lambda state: (state.phase == RUNNING).any(), lambda state: _try(objective, policy, state), first)
 
 
@@ -97,7 +108,7 @@ def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
         at = branch(
             fresh,
             lambda: objective.evaluate(trial, True),
-            lambda: objective.evaluate(trial, False)._replace(curvature=state.curvature),
+            lambda: _with_secant_curvature(objective.evaluate(trial, False), state),
         )
     else:
         fresh, at = True, objective.evaluate(trial, True)
@@ -114,27 +125,31 @@ def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
         fraction = xp.ones_like(size)
 
     value = state.value
-    better = (at.gradient * state.step).sum(-1) >= -0.9 * state.slope
+    better = (at.gradient * state.step).sum(-1) >= -0.9 * (state.whitened * state.whitened).sum(-1)
     if objective.has_value:
         value = at.value
-        # Close to the maximum, rounding hides the gain in value but not the fall in slope.
-        better = (value > state.value) | (better & (state.size < eps**0.25))
+        # Rounding can hide the gain in value, close to the maximum or beside huge counts, but not the fall in slope.
+        level = (state.size < eps**0.25) | (value >= state.value - 64 * eps * xp.abs(state.value))
+        better = (value > state.value) | (better & level)
     accepted = running & xp.isfinite(slope + size + value) & (first | better | (state.size < eps**0.375))
 
     ratio = xp.where(first, 0, size / xp.maximum(state.size, eps))
-    settled = (size <= policy.tol) | ((size <= eps**0.375) & (ratio > 0.7) & fresh)
+    rate = xp.where(fresh, xp.minimum(size, 0.1), xp.where(first, state.rate, ratio * xp.where(state.drift == 0, 2, 1)))
+    settled = ((size * rate if policy.extrapolate else size) <= policy.tol) | (
+        (size <= eps**0.375) & (ratio > 0.7) & fresh
+    )
     if policy.final_curvature:
         settled = settled & fresh
     n_iter = state.n_iter + 1
     spent = n_iter >= policy.max_iter
     if not policy.persistent:
         # A few members still far from their maximum must not hold up the whole block.
-        spent = spent | ~at.curvature.proper | ((n_iter >= 6) & (size > 0.1) & (4 * running.sum() <= len(size)))
+        straggling = (n_iter >= 4) & (size > 0.1) & (ratio > 0.6) & (4 * running.sum() <= len(size))
+        spent = spent | straggling | ~at.curvature.proper
     phase = xp.where(settled & at.curvature.proper, CONVERGED, xp.where(settled | spent, STUCK, RUNNING))
-    rate = xp.where(fresh, xp.minimum(size, 0.1), xp.where(state.drift == 0, 2, 1) * ratio)
     drift = xp.where(fresh, 0, drift)
     moved = Iterate(
-        trial, step, value, slope, size, at.curvature, drift, rate, fraction, n_iter, phase.astype(xp.int32)
+        trial, step, whitened, value, size, at.curvature, drift, rate, fraction, n_iter, phase.astype(xp.int32)
     )
 
     exhausted = first | (
@@ -144,9 +159,23 @@ def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
     return choose(accepted, moved, halved)
 
 
+def _with_secant_curvature(at: Evaluation, state: Iterate) -> Evaluation:
+    """The kept Hessian, corrected along the last step by the BFGS formula."""
+    xp = namespace(state.point)
+    root = state.curvature.root
+    taken = state.fraction[:, None] * state.whitened
+    change = state.whitened - vecmat(at.gradient, root)
+    length, bend = (taken * taken).sum(-1, keepdims=True), (taken * change).sum(-1, keepdims=True)
+    # A large correction means rounding noise or a Hessian that is about to be formed again.
+    mild = xp.abs(bend - length) < length / 2
+    update = xp.where(mild, taken / xp.sqrt(length) / xp.sqrt(bend) - change / bend, 0)
+    root = root + (state.fraction[:, None] * state.step)[..., None] * update[:, None]
+    return at._replace(curvature=state.curvature._replace(root=root))
+
+
 def _needs_curvature(policy: Policy, state: Iterate, drift: Array) -> Array:
     idle = state.phase != RUNNING
-    stale = (~idle & ((drift > 0.25) | (state.rate > 0.25))).any()
+    stale = (~idle & ((drift > policy.max_drift) | (state.rate > 0.25))).any()
     if not policy.final_curvature:
         return stale
-    return stale | (idle | ((state.n_iter > 1) & (state.size * state.rate <= policy.tol))).all()
+    return stale | (idle | ((state.n_iter > 0) & (state.size * state.rate <= policy.tol))).all()

@@ -1,10 +1,12 @@
 """What the engine is given and what it returns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, branch, namespace
+from jaxstat.engine.designs import row_totals
+from jaxstat.errors import Status
 from jaxstat.families import GLMFamily
 
 HARMLESS_RESPONSE = 0.5
@@ -39,7 +41,7 @@ class Problem(NamedTuple):
     @property
     def batched(self) -> tuple[bool, ...]:
         """For each field, whether it has the member axis."""
-        return (self.X.ndim > 2, *[field is not None and field.ndim > 1 for field in self[1:]])
+        return (self.X is not None and self.X.ndim > 2, *[field is not None and field.ndim > 1 for field in self[1:]])
 
     @property
     def size(self) -> int | None:
@@ -55,8 +57,13 @@ class Problem(NamedTuple):
         return Problem(*(field[index] if batched else field for field, batched in zip(self, self.batched, strict=True)))
 
     def rows(self, index: Array) -> "Problem":
-        vectors = (None if field is None else field[..., index] for field in self[1:-1])
-        return Problem._make((self.X[..., index, :], *vectors, self.start))
+        X = self.X
+        if isinstance(index, np.ndarray) and index.dtype.kind == "i" and isinstance(X, np.ndarray) and X.ndim == 2:
+            # Several times faster than indexing, along either memory order.
+            X = np.moveaxis(X.T.take(index, 1), 0, -1) if X.flags.f_contiguous else X.take(index, 0)
+        else:
+            X = X[..., index, :]
+        return Problem._make((X, *(None if field is None else field[..., index] for field in self[1:-1]), self.start))
 
     def astype(self, dtype: np.dtype) -> "Problem":
         return Problem(*(None if field is None else field.astype(dtype, copy=False) for field in self))
@@ -73,12 +80,11 @@ class Rows(NamedTuple):
 class Census(NamedTuple):
     nobs: Array
     n_missing: Array
-    faults: Array
-    """The number of rows with an invalid value."""
+    """Infinite if a row has an invalid value, which saves a second pass over the rows."""
 
     @property
     def valid(self) -> Array:
-        return (self.faults == 0) & (self.nobs > 0)
+        return (self.n_missing < np.inf) & (self.nobs > 0)
 
 
 class Gaps(NamedTuple):
@@ -118,11 +124,23 @@ class Solution(NamedTuple):
     gaps: Gaps | None = None
 
 
+def unfitted(settings: Settings, size: int, p: int, xp: Any) -> Solution:
+    def zeros(*shape: int, wanted: bool = True) -> Array:
+        return xp.zeros((size, *shape), settings.dtype) if wanted else None
+
+    root, pearson = zeros(p, p, wanted=settings.covariance), zeros(wanted=settings.covariance)
+    status = xp.full(size, Status.NOT_CONVERGED.value, settings.dtype)
+    return Solution(
+        zeros(p), zeros(p), root, pearson, zeros(), zeros(), status, zeros(), zeros(p, p, wanted=settings.expected)
+    )
+
+
 def design_row_sizes(X: Array) -> Array:
     """For each row: NaN if it has a missing value, else infinite if it has an infinite one, else finite."""
+    ones = np.ones(X.shape[-1], X.dtype)
+    sizes = X.dot(ones) if X.ndim == 2 else X @ ones
     if not isinstance(X, np.ndarray):
-        return abs(X).sum(-1)
-    sizes = X @ np.ones(X.shape[-1], X.dtype)
+        return branch(namespace(X).isfinite(sizes).all(), lambda: sizes, lambda: abs(X).sum(-1))
     odd = ~np.isfinite(sizes)
     if odd.any():
         sizes[odd] = np.abs(X[odd]).sum(-1)
@@ -134,7 +152,7 @@ def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[R
     _, y, weights, freq, trials, offset, _ = problem
     xp = namespace(row_sizes, *problem)
     factors = [factor for factor in (weights, freq, trials) if factor is not None]
-    combined = row_sizes + xp.abs(y)
+    combined = xp.abs(row_sizes) + xp.abs(y)
     for values in (*factors, offset):
         combined = combined if values is None else combined + xp.abs(values)
     present = ~xp.isnan(combined)
@@ -158,10 +176,15 @@ def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[R
     weight = weight if freq is None else weight * xp.where(sound, freq, 0)
     offset = None if offset is None else xp.where(xp.isfinite(offset), offset, 0)
     rows = Rows(xp.where(admitted, y, HARMLESS_RESPONSE), weight, offset)
-    return rows, Census(repeats.sum(-1), (~present).astype(y.dtype).sum(-1), faulty.astype(y.dtype).sum(-1))
+    return rows, Census(row_totals(repeats), row_totals(xp.where(faulty, xp.inf, (~present).astype(y.dtype))))
 
 
 def recentre(values: Array, change: Array) -> Array:
     """Coefficients (along the last axis) for columns whose shift grows by `change`. Only the intercept moves."""
     xp = namespace(values, change)
-    return xp.concatenate([values[..., :1] + (values * change).sum(-1, keepdims=True), values[..., 1:]], axis=-1)
+    first = values[..., 0] + xp.vecdot(values, change)
+    if xp is not np:
+        return xp.where(np.arange(values.shape[-1]) == 0, first[..., None], values)
+    moved = np.empty((*first.shape, values.shape[-1]), first.dtype)
+    moved[...], moved[..., 0] = values, first
+    return moved

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, choose, namespace
+from jaxstat.backend import Array, branch, choose, namespace
 from jaxstat.engine.basis import Basis, orthonormalise
 from jaxstat.engine.boundary import touches_edge
-from jaxstat.engine.designs import Shared, Stacked, centre, to_columns
+from jaxstat.engine.designs import Design, Shared, Stacked, centre, row_totals, to_columns
 from jaxstat.engine.likelihood import Likelihood, predictor
-from jaxstat.engine.newton import Curvature, Policy, newton
+from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, clean_rows, design_row_sizes, recentre
 from jaxstat.engine.sources import InMemory, Source
 from jaxstat.errors import Status
@@ -36,10 +36,14 @@ class SharedDesign(NamedTuple):
 
     basis: Basis
     design: Shared
+    rough: Shared | None
+    """`design` in single precision."""
     row_sizes: Array
+    reach: Array
+    """The longest row: no step moves a predictor by more than this times its own length."""
 
 
-def share_design(common: Problem, settings: Settings) -> SharedDesign:
+def share_design(common: Problem, settings: Settings, rough: bool) -> SharedDesign:
     """Orthonormalise `X` on the rows that the fields common to all members leave in use."""
     xp = namespace(*common)
     row_sizes = design_row_sizes(common.X)
@@ -48,8 +52,13 @@ def share_design(common: Problem, settings: Settings) -> SharedDesign:
         used = used if values is None else used & xp.isfinite(values)
     for factor in (common.weights, common.freq, common.trials):
         used = used if factor is None else used & (factor > 0)
-    basis = orthonormalise(to_columns(common.X, settings.intercept)[None], used[None], settings.intercept)
-    return SharedDesign(basis._replace(columns=None), Shared.of(basis.columns[0]), row_sizes)
+    basis = orthonormalise(
+        xp.where(used, to_columns(common.X, settings.intercept), 0)[None], used[None], settings.intercept
+    )
+    columns = basis.columns[0]
+    reach = xp.sqrt((columns * columns).sum(0).max(keepdims=True))
+    designs = (Shared.of(columns), Shared.of(columns.astype(np.float32)) if rough else None)
+    return SharedDesign(basis._replace(columns=None), *designs, row_sizes, reach)
 
 
 def fit_shared(settings: Settings, problem: Problem, shared: SharedDesign, count: int) -> Solution:
@@ -60,21 +69,49 @@ def fit_shared(settings: Settings, problem: Problem, shared: SharedDesign, count
     p = basis.shift.shape[-1]
     start = None if problem.start is None else xp.broadcast_to(basis.coordinates(problem.start, 0), (count, p))
     source = InMemory(shared.design, rows, xp.ones_like(basis.shift), basis.dropped)
-    fit = maximise(source, settings, start, reuse_curvature=p > 12)
+    policy = quick_policy(settings, p > 12)
+    if not settings.covariance:
+        # An old Hessian still proves that the estimate exists, so long as no row's predictor has moved far since.
+        policy = policy._replace(final_curvature=False, max_drift=xp.minimum(0.25, 2 / shared.reach))
+    if settings.family.is_least_squares and not any(problem.batched[2:5]):
+        fit = _least_squares_alike(source, settings)
+    else:
+        cheap = None if shared.rough is None else _in_single(source, shared.rough)
+        fit = maximise(source, settings, policy, start, cheap)
     status = xp.where(basis.kept.all(), Status.OK, Status.RANK_DEFICIENT)
     return conclude(leave_basis(fit, basis), basis.shift, census, status, settings)
 
 
-def fit_stacked(settings: Settings, problem: Problem, count: int) -> Solution:
+def _least_squares_alike(source: InMemory, settings: Settings) -> Estimates:
+    """Unless their missing values differ, the members have the same weights and one factorisation serves them all."""
+    weight = source.rows.weight
+
+    def fit(weight: Array) -> Estimates:
+        fit = least_squares(
+            Likelihood(source._replace(rows=source.rows._replace(weight=weight)), settings.family), settings
+        )
+        fit = fit._replace(level=fit.level + 0 * fit.coef[:, :1])
+        return jax.tree.map(
+            lambda field: jax.numpy.broadcast_to(field, (len(source.rows.weight), *field.shape[1:])), fit
+        )
+
+    return branch((weight == weight[:1]).all(), lambda: fit(weight[:1]), lambda: fit(weight))
+
+
+def fit_stacked(settings: Settings, problem: Problem, count: int, rough: bool = False) -> Solution:
     """`count` members, each with its own design."""
     xp = namespace(*problem)
     columns = to_columns(problem.X if problem.X.ndim == 3 else problem.X[None], settings.intercept)
     rows, census = member_rows(problem, settings, xp.abs(columns).sum(-2), count)
     used = rows.weight > 0
     centred, shift = centre(columns, used, settings.intercept)
-    scale = column_scale((centred * centred).sum(-1) / used.sum(-1, keepdims=True).astype(shift.dtype), shift)
+    squares = row_totals(centred * centred)
+    size = squares[:, :1] if settings.intercept else used.sum(-1, keepdims=True).astype(shift.dtype)
+    scale = column_scale(squares / size, shift)
     start = None if problem.start is None else recentre(xp.broadcast_to(problem.start, shift.shape), shift)
-    fit = maximise(InMemory(Stacked(centred), rows, scale), settings, start, reuse_curvature=shift.shape[-1] > 16)
+    source = InMemory(Stacked(centred), rows, scale)
+    cheap = _in_single(source, Stacked(centred.astype(np.float32))) if rough else None
+    fit = maximise(source, settings, quick_policy(settings, shift.shape[-1] > 16), start, cheap)
     return conclude(fit, shift, census, Status.OK, settings)
 
 
@@ -95,25 +132,58 @@ def column_scale(mean_square: Array, shift: Array) -> Array:
     return xp.where((scale > limits.eps**0.75 * xp.abs(shift)) & (scale > limits.tiny**0.4), scale, xp.nan)
 
 
-def maximise(
-    source: Source, settings: Settings, start: Array, *, reuse_curvature: bool, curvature: Curvature | None = None
-) -> Estimates:
+def quick_policy(settings: Settings, reuse_curvature: bool) -> Policy:
+    return Policy(settings.tol, min(settings.max_iter, _MAX_ITER), reuse_curvature=reuse_curvature)
+
+
+class Cheap(NamedTuple):
+    """A cheaper stand-in for a source, on which the first steps are taken: fewer digits, or fewer rows."""
+
+    source: Source
+    tol: float
+    error: float
+    """The relative error of its Hessian."""
+
+
+def _in_single(source: InMemory, design: Design) -> Cheap:
+    rest = jax.tree.map(lambda values: values.astype(np.float32), source[1:])
+    return Cheap(InMemory(design, *rest), 3e-7, 1e-3)
+
+
+def maximise(source: Source, settings: Settings, policy: Policy, start: Array, cheap: Cheap | None = None) -> Estimates:
     family = settings.family
     likelihood = Likelihood(source, family)
     if family.is_least_squares:
         return least_squares(likelihood, settings)
-    policy = Policy(
-        settings.tol,
-        min(settings.max_iter, _MAX_ITER),
-        reuse_curvature=reuse_curvature,
-        final_curvature=settings.covariance,
-    )
-    end = newton(likelihood, likelihood.initial_coef() if start is None else start, policy, curvature)
+    if cheap is None or not family.is_concave:
+        end = newton(likelihood, likelihood.initial_coef() if start is None else start, policy)
+    else:
+        end = _in_two_stages(likelihood, cheap, policy, start)
     # A tiny Newton step on a well-conditioned Hessian also proves that no direction separates the rows.
     certified = end.converged
     if family.is_bounded:
         certified = certified & ~touches_edge(source, family, end.estimate)
     return complete(likelihood, settings, end.estimate, end.curvature.root, end.n_iter, certified)
+
+
+def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: Array) -> Iterate:
+    xp, dtype = namespace(likelihood.scale), likelihood.scale.dtype
+    first = Likelihood(cheap.source, likelihood.family, rough=True)
+    start = first.initial_coef() if start is None else start.astype(first.scale.dtype)
+    early = newton(
+        first, start, policy._replace(tol=max(policy.tol, cheap.tol), final_curvature=False, extrapolate=True)
+    )
+    good = early.converged
+    drift = xp.where(good, early.drift + early.size, xp.inf).astype(dtype)
+    curvature = Curvature(early.curvature.root.astype(dtype), good)
+    guess = Guess(curvature, drift, xp.where(good, early.rate + cheap.error, 0).astype(dtype))
+    point = early.estimate.astype(dtype)
+    # What wandered for long in single precision would do so in double; a subsample may be separated by chance alone.
+    hopeless = ~good & (early.n_iter >= 4) & (first.scale.dtype != dtype)
+    point = choose((good | hopeless) & xp.isfinite(point).all(-1), point, xp.zeros_like(point))
+    budget = xp.where(hopeless, 0, policy.max_iter)
+    end = newton(likelihood, point, policy._replace(max_iter=budget, reuse_curvature=True), guess)
+    return end._replace(n_iter=early.n_iter + end.n_iter)
 
 
 def least_squares(likelihood: Likelihood, settings: Settings) -> Estimates:
@@ -156,5 +226,6 @@ def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settin
     coef, shift = (xp.where(finite[:, None], values, 0) for values in (coef, shift))
     spread = (fit.root, fit.expected_root, fit.pearson) if settings.covariance else (None, None, None)
     root, expected_root, pearson = choose(good, spread, jax.tree.map(xp.zeros_like, spread))
-    counts = (values.astype(coef.dtype) for values in (census.nobs, census.n_missing, status, fit.n_iter))
+    n_missing = xp.where(xp.isfinite(census.n_missing), census.n_missing, 0)
+    counts = (values.astype(coef.dtype) for values in (census.nobs, n_missing, status, fit.n_iter))
     return Solution._make((coef, shift, root, pearson, *counts, expected_root, None))

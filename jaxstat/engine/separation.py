@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, choose, namespace, while_loop
+from jaxstat.backend import Array, choose, namespace, update_members, while_loop
 from jaxstat.engine.basis import Basis, orthonormalise
-from jaxstat.engine.likelihood import Likelihood, predictor, weigh
+from jaxstat.engine.likelihood import Likelihood, weigh
 from jaxstat.engine.linalg import vecmat
 from jaxstat.engine.newton import Iterate
 from jaxstat.engine.problem import recentre
@@ -33,23 +33,29 @@ def suspect_rows(likelihood: Likelihood, end: Iterate) -> Array:
     rows = source.rows
     xp = namespace(end.point)
     signs = family.runaway_signs(rows.y)
-    slope, bend = (weigh(rows, term) for term in family.derivatives(predictor(source.design, rows, end.point), rows.y))
+    eta = source.design.predict(end.point)
+    terms = family.value_and_derivatives(eta if rows.offset is None else eta + rows.offset, rows.y)
+    slope, bend = (weigh(rows, term) for term in terms[1:])
     lost = float(np.finfo(slope.dtype).eps) ** 0.6 * (xp.abs(slope) + xp.abs(bend)).sum(-1, keepdims=True)
     passes = signs * (slope / 2 - bend * source.design.predict(end.step)) > lost
-    return (rows.weight > 0) & (signs != 0) & ~passes
+    # An iterate that has every row on its own side is a separating direction already.
+    complete = ((signs * eta > 0) | (rows.weight == 0)).all(-1, keepdims=True)
+    return (rows.weight > 0) & (signs != 0) & (complete | ~passes)
 
 
 def remove_separated(
-    columns: Array, intercept: bool, partition: Partition, suspects: Array, signs: Array, end: Iterate
+    intercept: bool, partition: Partition, columns: Array, suspects: Array, signs: Array, point: Array, step: Array
 ) -> Partition:
     """Take out the suspects that a direction in the other rows' null space moves their own way, if it harms none."""
     xp = namespace(suspects)
     old = partition.basis
-    guesses = xp.stack([old.coefficients(end.step), old.coefficients(end.point)], axis=1)
+    guesses = xp.stack([old.coefficients(step), old.coefficients(point)], axis=1)
     eps = float(np.finfo(guesses.dtype).eps)
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        suspects = state[1]
+    def attempt(
+        state: tuple[Array, ...], columns: Array, signs: Array, guesses: Array, partition: Partition
+    ) -> tuple[Array, ...]:
+        suspects, old = state[1], partition.basis
         rest = partition.active & ~suspects
         basis = orthonormalise(columns, rest, intercept, old.kept)
         null = xp.where((old.kept & ~basis.kept)[..., None], basis.null, 0)
@@ -68,12 +74,13 @@ def remove_separated(
         least = xp.where(moved & best[..., None], gain, xp.inf).min((1, 2))
         direction = vecmat(xp.where(best[..., None], mixtures, 0).sum(1), null) / least[:, None]
         # Suspects that do not move go back, and the proof is made again with them among the rest.
-        return (proved != suspects).any(), proved, basis, direction
+        return (proved != suspects).any(-1) & proved.any(-1), proved, basis, direction
 
-    def unsettled(state: tuple[Array, ...]) -> Array:
-        return state[0] & state[1].any()
-
-    _, proved, basis, direction = while_loop(unsettled, attempt, (suspects.any(), suspects, old, partition.direction))
+    _, proved, basis, direction = while_loop(
+        lambda state: state[0].any(),
+        lambda state: update_members(state[0], attempt, state, columns, signs, guesses, partition),
+        (suspects.any(-1), suspects, old, partition.direction),
+    )
     # Rows taken out earlier must still move their own way, so their direction is made to dominate.
     earlier = recentre(partition.direction, basis.shift - old.shift)
     centred = columns - basis.shift[..., None]

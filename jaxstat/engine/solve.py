@@ -1,14 +1,15 @@
 """The engine's one entry point."""
 
 from jaxstat.backend import is_traced
-from jaxstat.engine.eager import Members, fit_batch, fit_single
+from jaxstat.engine.batch import Members, fit_batch
 from jaxstat.engine.groups import Groups, fit_groups
 from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.single import fit_single
 from jaxstat.engine.traced import fit_traced
 
 
 def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *, repeated: bool = False) -> Solution:
-    """Fit NumPy or traced arrays. `repeated` says that a single fit's shape is likely to come again."""
+    """Fit NumPy or traced arrays. `repeated` says that their shape is likely to come again."""
     if is_traced(*problem):
         return fit_traced(settings, problem)
     if groups is not None:
@@ -16,4 +17,4 @@ def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *,
     size = problem.size
     if size is None:
         return fit_single(settings, problem, repeated)
-    return fit_batch(settings, Members(size, problem.members))
+    return fit_batch(settings, Members(size, problem.members, repeated))

@@ -52,11 +52,13 @@ class Streamed(NamedTuple):
 
     def total(self, function: Callable[[Design, Rows], T]) -> T:
         n, q = self.X.shape
-        length = min(n, max(block_elements() // 8, 1) * (8 if q <= 8 else 1) // (8 if q > 256 else 1))
+        length = min(n, 65536 if q <= 8 else 16384 if q <= 64 else 4096)
         if isinstance(self.X, np.ndarray):
             blocks = spans(n, length)
             runs = [blocks[run] for run in spans(len(blocks), -(-len(blocks) // (4 * core_count())))]
             return _sum(run_blocks(lambda run: _sum([function(*self._block(at)) for at in run]), runs, "fitting"))
+
+        length = min(n, max(block_elements() // q, 512))
 
         def part(index: Array) -> T:
             # The last block overlaps the one before it, and gives the rows that they share no weight.

@@ -3,14 +3,15 @@
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, choose, namespace
+from jaxstat.backend import Array, branch, namespace
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.newton import Curvature
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, design_row_sizes, recentre
-from jaxstat.engine.quick import column_scale, conclude, maximise, member_rows
+from jaxstat.engine.quick import Cheap, column_scale, conclude, maximise, member_rows, quick_policy
 from jaxstat.engine.sources import Streamed
 from jaxstat.errors import Status
 
+TALL_ELEMENTS = 1 << 19
+"""A single design with more numbers than this is always streamed."""
 _SUBSAMPLE_STRIDE = 17
 """Prime, so that a subsample of rows in a regular order still meets every level of a factor."""
 _MOMENT_ROWS = 4096
@@ -25,11 +26,13 @@ def fit_tall(settings: Settings, problem: Problem) -> Solution:
     raw = xp is np and finite and bool((np.abs(shift) < 1e3 * scale).all())
     source = Streamed(problem.X, rows, shift[0, 1:] if settings.intercept else None, scale, raw)
 
-    start = None if problem.start is None else recentre(problem.start[None], shift)
-    curvature = None
-    if start is None and not settings.family.is_least_squares and n >= _SUBSAMPLE_STRIDE * max(2000, 100 * p):
-        start, curvature = _from_subsample(source, settings)
-    fit = maximise(source, settings, start, reuse_curvature=n * p > 1 << 17, curvature=curvature)
+    start = None if problem.start is None else recentre(problem.start[None].astype(settings.dtype), shift)
+    cheap = (
+        _subsample(source)
+        if n >= _SUBSAMPLE_STRIDE * max(2000, 100 * p) and not settings.family.is_least_squares
+        else None
+    )
+    fit = maximise(source, settings, quick_policy(settings, n * p > 1 << 17), start, cheap)
     return conclude(fit, shift, census, Status.OK, settings)
 
 
@@ -48,9 +51,8 @@ def _scan(problem: Problem, settings: Settings) -> tuple[Rows, Census, bool]:
     if len(parts) == 1:
         return parts[0]
     rows, censuses, finite = zip(*parts, strict=True)
-    nobs, n_missing, faults = (sum(counts) for counts in zip(*censuses, strict=True))
     joined = jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=-1), *rows)
-    return joined, Census(nobs, n_missing, faults), all(finite)
+    return joined, Census(*map(sum, zip(*censuses, strict=True))), all(finite)
 
 
 def _moments(X: Array, used: Array, settings: Settings) -> tuple[Array, Array]:
@@ -71,19 +73,17 @@ def _moments(X: Array, used: Array, settings: Settings) -> tuple[Array, Array]:
         for j in np.flatnonzero(~(mean_square > 0)) if len(sample) < used.sum() else ():
             shift[j : j + 1], mean_square[j : j + 1] = moments(X[:, j : j + 1], used)
     else:
-        shift, mean_square = moments(X, used)
+        every = slice(None, None, len(X) // _MOMENT_ROWS | 1)
+        sampled = moments(X[every], used[every])
+        shift, mean_square = branch((sampled[1] > 0).all(), lambda: sampled, lambda: moments(X, used))
     lead = xp.ones(int(settings.intercept), settings.dtype)
     return xp.concatenate([0 * lead, shift])[None], xp.concatenate([lead, column_scale(mean_square, shift)])[None]
 
 
-def _from_subsample(source: Streamed, settings: Settings) -> tuple[Array, Curvature | None]:
-    """A start and an approximate Hessian, which let most passes over the data form a gradient alone."""
+def _subsample(source: Streamed) -> Cheap:
+    """Its fit gives a start and a Hessian, which let most passes over the data form a gradient alone."""
     xp = namespace(source.X)
     every = slice(None, None, _SUBSAMPLE_STRIDE)
     rows = jax.tree.map(lambda values: xp.array(values[:, every]), source.rows)
-    rough = settings._replace(tol=max(settings.tol, 1e-2), max_iter=20, expected=False)
-    fit = maximise(source._replace(X=xp.array(source.X[every]), rows=rows), rough, None, reuse_curvature=False)
-    if xp is np and not fit.certified[0]:
-        return None, None
-    root = fit.root * xp.sqrt(rows.weight.sum() / source.rows.weight.sum())
-    return choose(fit.certified, fit.coef, xp.zeros_like(fit.coef)), Curvature(root, fit.certified)
+    rows = rows._replace(weight=rows.weight * (source.rows.weight.sum() / rows.weight.sum()))
+    return Cheap(source._replace(X=xp.array(source.X[every]), rows=rows), 3e-3, 0.05)

@@ -58,7 +58,11 @@ class GLMFamily:
 
     def derivatives(self, eta: Array, y: Array, order: int = 2) -> tuple[Array, ...]:
         """Each row's score in `eta`, then minus each higher derivative of its log-likelihood, up to `order`."""
-        return rowwise(_derivatives, (self, order), eta, y)
+        return rowwise(_derivatives, (self, order, False), eta, y)
+
+    def value_and_derivatives(self, eta: Array, y: Array) -> tuple[Array, ...]:
+        """The log-likelihood, minus infinity outside the link's domain, and then `derivatives`."""
+        return rowwise(_derivatives, (self, 2, True), eta, y)
 
     def expected_curvature(self, eta: Array) -> Array:
         # The curvature is linear in the response, so its expectation is its value at the mean.
@@ -98,8 +102,8 @@ class GLMFamily:
         return 2.0 if self.link.name == "inverse" else 0.5 if self.link.has_units else -0.5
 
 
-def _derivatives(request: tuple[GLMFamily, int], eta: Array, y: Array) -> tuple[Array, ...]:
-    family, order = request
+def _derivatives(request: tuple[GLMFamily, int, bool], eta: Array, y: Array) -> tuple[Array, ...]:
+    family, order, with_value = request
 
     def up_to(order: int, eta: Array) -> tuple[Array, ...]:
         if order == 0:
@@ -107,8 +111,9 @@ def _derivatives(request: tuple[GLMFamily, int], eta: Array, y: Array) -> tuple[
         lower, higher = jax.jvp(lambda eta: up_to(order - 1, eta), (eta,), (jnp.ones_like(eta),))
         return (*lower, higher[-1])
 
-    _, score, *higher = up_to(order, eta)
-    return (score, *(-term for term in higher))
+    value, score, *higher = up_to(order, eta)
+    derivatives = (score, *(-term for term in higher))
+    return (jnp.where(family.contains(eta), value, -jnp.inf), *derivatives) if with_value else derivatives
 
 
 def _mean(family: GLMFamily, eta: Array) -> tuple[Array, ...]:

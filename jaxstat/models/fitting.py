@@ -60,9 +60,9 @@ def fit_model(result_type: type[F], settings: Settings, inputs: Inputs, start: A
     solution = solve(settings, problem, groups, repeated=labels.coding is None)
     pinned = None if groups is None or solution.gaps is None else _identified_columns(settings, problem, groups.codes)
     fit = result_type._of(Model(settings, labels, groups, pinned, None, seal), solution, problem)
-    if isinstance(solution.status, jax.Array):
+    if type(solution.coef) is not np.ndarray:
         return fit
-    if solution.status.any():
+    if np.count_nonzero(solution.status):
         _report(fit, problem)
     return result_type(fit._static, (to_device(solution), fit._arrays[1])) if inputs.on_device else fit
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.engine.blocks import block_elements, padded_length, run_blocks, spans
-from jaxstat.engine.eager import Members, fit_batch
+from jaxstat.engine.batch import Members, fit_batch
+from jaxstat.engine.blocks import block_elements, host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.problem import Solution, recentre
 from jaxstat.errors import DataError, FitWarning, Status, check_choice
@@ -53,7 +53,7 @@ def bootstrap(
             draws = _apply(statistic, estimate.shape, fit, scheme, solution, replicates)
         return draws, solution.status.astype(np.int32)
 
-    with np.errstate(all="ignore"):
+    with host_arithmetic():
         scheme = pairs(fit, entropy) if kind == "pairs" else parametric(fit, entropy, statistic is not None)
         rounds = spans(reps, 1 << max(_ROUND_ELEMENTS // len(fit.names) ** 2, 1).bit_length() - 1)
         draws, status = map(

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -34,17 +35,19 @@ class Sampler(NamedTuple):
     draw: Callable[[np.random.Generator, int], np.ndarray]
     length: int
     entropy: tuple[int, ...]
+    dtype: type = np.float64
 
     def __call__(self, replicates: np.ndarray) -> np.ndarray:
         # Short vectors share a generator, because starting one costs as much as drawing thousands of values.
         share = 1 << min(max(_STREAM_ELEMENTS // self.length, 1).bit_length() - 1, 6)
         streams, places = np.divmod(replicates, share)
-        values = np.empty((len(replicates), self.length))
-        for stream in np.unique(streams):
-            rng = np.random.Generator(np.random.SFC64(np.random.SeedSequence(self.entropy, spawn_key=(int(stream),))))
-            chosen = np.flatnonzero(streams == stream)
-            drawn = self.draw(rng, share)
-            values[chosen] = drawn[places[chosen]]
+        values = np.empty((len(replicates), self.length), self.dtype)
+        edges = [0, *(np.flatnonzero(np.diff(streams)) + 1).tolist(), len(replicates)]
+        for start, stop in pairwise(edges):
+            seeds = np.random.SeedSequence(self.entropy, spawn_key=(int(streams[start]),))
+            drawn = self.draw(np.random.Generator(np.random.SFC64(seeds)), share)
+            wanted = places[start:stop].tolist()
+            values[start:stop] = drawn if wanted == list(range(share)) else drawn[wanted]
         return values
 
 

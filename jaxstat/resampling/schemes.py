@@ -45,7 +45,8 @@ def pairs(fit: Fit, entropy: tuple[int, ...]) -> Scheme:
     data = fit._data._replace(start=None)
     compact, used, eta, y = _rows_in_use(fit, data)
     freq = None if compact.freq is None else compact.freq.astype(np.float64)
-    sampler = Sampler(partial(pairs_counts, freq, len(y)), len(y), entropy)
+    # Single precision holds small counts exactly, and halves the memory that they pass through.
+    sampler = Sampler(partial(pairs_counts, freq, len(y)), len(y), entropy, np.float32 if freq is None else np.float64)
     start = None
     if _starts_from_fit(fit):
         score = _product(y, compact.weights, compact.trials) * fit._static.settings.family.derivatives(eta, y)[0]
@@ -113,9 +114,6 @@ def _one_step(fit: Fit, X: Array, effect: Array, centre: Array) -> Callable[[np.
     """One Newton step from the fit, with its Hessian. `effect` is each row's score per unit of `draw - centre`."""
     solution, back = fit._solution, -fit._solution.shift
     rows = centred_rows(X, solution.shift, fit._static.settings.intercept)
-    steps = recentre((rows @ solution.root * effect[:, None]) @ solution.root.T, back)
-    return partial(_affine, recentre(solution.coef, back) - centre @ steps, steps)
-
-
-def _affine(origin: np.ndarray, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return origin + values @ steps
+    steps = (rows @ solution.root * effect[:, None]) @ solution.root.T
+    origin, narrow = solution.coef - centre @ steps, steps.astype(np.float32)
+    return lambda values: recentre(origin + values @ (narrow if values.dtype == np.float32 else steps), back)

@@ -180,7 +180,7 @@ class Fit(Result):
     def _failed(self) -> Array:
         """The members with no estimates; None if it is known that there are none."""
         failed = self._solution.status >= Status.NOT_CONVERGED.value
-        return None if self._place == HOST and not failed.any() else failed
+        return None if self._place == HOST and not np.count_nonzero(failed) else failed
 
     @derived
     def _scale(self) -> tuple[Array, Array, Array]:
@@ -189,7 +189,7 @@ class Fit(Result):
         xp = namespace(solution.nobs)
         df = solution.nobs - self.rank.astype(solution.nobs.dtype)
         spent = (df <= 0) | (solution.status >= Status.NOT_CONVERGED.value)
-        if self._place == HOST and not spent.any():
+        if self._place == HOST and not np.count_nonzero(spent):
             return solution.pearson / df, df, None
         df = xp.where(spent, 1, df)
         return xp.where(spent, 1, solution.pearson / df), df, spent

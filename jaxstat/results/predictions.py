@@ -1,10 +1,10 @@
 """Predictions: finite wherever the data determine them, the limit under separation, and otherwise NaN."""
 
+import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.eager import rows_in_use
-from jaxstat.engine.gaps import limits_in_cone
+from jaxstat.engine.cone import limits_in_cone
 from jaxstat.engine.implicit import withhold
 from jaxstat.engine.predictor import centred_rows, limits_at, product
 from jaxstat.engine.problem import Problem, Settings, Solution
@@ -48,5 +48,5 @@ def open_limits(X: np.ndarray, solution: Solution, data: Problem, settings: Sett
     X, sizes = finite_part(X.astype(settings.dtype))
     rows = np.flatnonzero(limits_at(X, solution, settings.intercept)[1] & np.isfinite(sizes))
     targets, which = np.unique(centred_rows(X[rows], solution.shift, settings.intercept), axis=0, return_inverse=True)
-    design = rows_in_use(settings, data.astype(settings.dtype), solution.shift)
-    return rows, limits_in_cone(solution.gaps, design, targets)[which]
+    member = jax.tree.map(lambda field: field[None], solution)
+    return rows, limits_in_cone(settings, data.astype(settings.dtype), member, targets[None])[0, which]

@@ -1,0 +1,1 @@
+"""jaxstat beside its fastest peers. Run `python -m benchmarks --help`."""

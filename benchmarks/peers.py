@@ -1,0 +1,148 @@
+"""The peers at their best: no rank checks, warm starts, and every core for a loop. Each call returns `(coef, se)`."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Call
+
+
+def with_ones(X: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.ones((*X.shape[:-1], 1)), X], axis=-1)
+
+
+def statsmodels_fit(family: str, Z: np.ndarray, y: np.ndarray, start: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    from statsmodels.discrete.discrete_model import Logit, Poisson
+    from statsmodels.regression.linear_model import OLS
+
+    if family == "gaussian":
+        fit = OLS(y, Z, hasconst=True).fit()
+    else:
+        fit = {"binomial": Logit, "poisson": Poisson}[family](y, Z, check_rank=False).fit(start, disp=0)
+    return fit.params, fit.bse
+
+
+def statsmodels(family: str, X: np.ndarray, y: np.ndarray) -> Call:
+    import statsmodels  # noqa: F401
+
+    return partial(statsmodels_fit, family, with_ones(X), y)
+
+
+def on_all_cores(work: Callable[..., list], size: int, *arrays: Any) -> Call:
+    """`work(indices, *arrays)` in one process a core. The arrays are mapped into them once, outside the timing."""
+    import tempfile
+
+    import joblib
+    import statsmodels  # noqa: F401
+
+    folder = tempfile.TemporaryDirectory()
+    joblib.dump(arrays, path := os.path.join(folder.name, "arrays"))
+    mapped = joblib.load(path, mmap_mode="r")
+    shares = np.array_split(np.arange(size), joblib.cpu_count())
+
+    def call(_keep: Any = folder) -> tuple[np.ndarray, ...]:
+        parts = joblib.Parallel(len(shares))(joblib.delayed(work)(share, *mapped) for share in shares)
+        return tuple(map(np.array, zip(*(fit for part in parts for fit in part), strict=True)))
+
+    return call
+
+
+def _members(indices: np.ndarray, family: str, Z: np.ndarray, Y: np.ndarray) -> list:
+    Z, Y = np.asarray(Z), np.asarray(Y)
+    return [statsmodels_fit(family, Z if Z.ndim == 2 else Z[i], Y[i]) for i in indices]
+
+
+def statsmodels_loop(family: str, X: np.ndarray, Y: np.ndarray) -> Call:
+    return on_all_cores(_members, len(Y), family, with_ones(X), Y)
+
+
+def _resamples(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, start: np.ndarray) -> list:
+    from statsmodels.discrete.discrete_model import Logit
+
+    Z, y, rng = np.asarray(Z), np.asarray(y), np.random.default_rng(int(indices[0]))
+    draws = (rng.integers(len(y), size=len(y)) for _ in indices)
+    return [(Logit(y[rows], Z[rows], check_rank=False).fit(np.array(start), disp=0).params,) for rows in draws]
+
+
+def statsmodels_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
+    Z = with_ones(X)
+    return on_all_cores(_resamples, reps, Z, y, statsmodels_fit("binomial", Z, y)[0])
+
+
+def _groups(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, labels: np.ndarray) -> list:
+    order = np.argsort(labels, kind="stable")
+    rows = np.split(order, np.bincount(labels).cumsum())
+    return [statsmodels_fit("poisson", np.asarray(Z[rows[i]]), np.asarray(y[rows[i]])) for i in indices]
+
+
+def statsmodels_groups(X: np.ndarray, y: np.ndarray, labels: np.ndarray) -> Call:
+    return on_all_cores(_groups, labels.max() + 1, with_ones(X), y, labels)
+
+
+def statsmodels_formula(formula: str, frame: Any) -> Call:
+    from statsmodels.formula.api import logit
+
+    def call() -> tuple[Any, Any]:
+        fit = logit(formula, frame, check_rank=False).fit(disp=0)
+        return fit.params.sort_index().to_numpy(), fit.bse.sort_index().to_numpy()
+
+    return call
+
+
+def _glmax_family(name: str) -> Any:
+    import glmax
+
+    return {"binomial": glmax.Binomial, "poisson": glmax.Poisson}[name]()
+
+
+def glmax(family: str, X: np.ndarray, Y: np.ndarray) -> Call:
+    """Compiled, under `vmap` for a batch, with its input already on the device."""
+    import glmax
+    import jax
+
+    def one(Z: Any, y: Any) -> tuple[Any, Any]:
+        fit = glmax.fit(_glmax_family(family), Z, y)
+        return fit.params.beta, glmax.infer(fit).se
+
+    compiled = jax.jit(one if Y.ndim == 1 else jax.vmap(one, (0 if X.ndim == 3 else None, 0)))
+    data = jax.device_put((with_ones(X), Y.astype(float)))
+    return lambda: jax.device_get(compiled(*data))
+
+
+def glmax_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
+    import glmax
+    import jax
+
+    family, (Z, y) = _glmax_family("binomial"), jax.device_put((with_ones(X), y))
+    start = glmax.fit(family, Z, y).params
+
+    def one(key: Any) -> Any:
+        rows = jax.random.randint(key, y.shape, 0, len(y))
+        return glmax.fit(family, Z[rows], y[rows], init=start).params.beta
+
+    compiled = jax.jit(lambda key: jax.lax.map(one, jax.random.split(key, reps), batch_size=10))
+    return lambda: (np.asarray(compiled(jax.random.key(0))),)
+
+
+def sklearn(family: str, X: np.ndarray, y: np.ndarray) -> Call:
+    from sklearn.linear_model import LinearRegression, LogisticRegression
+
+    model = (
+        LinearRegression() if family == "gaussian" else LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    )
+    return lambda: (np.append(model.fit(X, y).intercept_, model.coef_), None)
+
+
+def numpy_lstsq(X: np.ndarray, Y: np.ndarray) -> Call:
+    Z = with_ones(X)
+    return lambda: (np.linalg.lstsq(Z, Y.T)[0].T, None)
+
+
+def scipy_lstsq(X: np.ndarray, Y: np.ndarray) -> Call:
+    from scipy.linalg import lstsq
+
+    Z = with_ones(X)
+    return lambda: (lstsq(Z, Y.T, lapack_driver="gelsy", check_finite=False)[0].T, None)

@@ -1,0 +1,152 @@
+"""A batch on concrete arrays: every member through the common path, a chunk at a time, then the hard ones again."""
+
+import threading
+from collections.abc import Callable
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, run_compiled
+from jaxstat.engine.blocks import core_count, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.careful import fit_careful
+from jaxstat.engine.cone import settle_signs
+from jaxstat.engine.kernels import (
+    fit_blocks,
+    host_block_size,
+    quick_block_size,
+    refit_hard,
+    starts_in_single,
+)
+from jaxstat.engine.packing import pack, pad, unpack
+from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
+from jaxstat.engine.quick import SharedDesign, fit_stacked, share_design
+from jaxstat.engine.single import fit_single
+from jaxstat.errors import Status
+
+_CHUNK_BYTES = 1 << 22
+_TALL_MEMBER_ELEMENTS = 1 << 22
+_COMPILE_CAREFUL_FROM = {True: 1 << 18, False: 1 << 25}
+"""The hard members' design elements at which the second path is compiled, which takes seconds; by `repeated`."""
+
+
+class Members(NamedTuple):
+    """A batch whose members are made on demand."""
+
+    size: int
+    load: Callable[[Array], Problem]
+    """From a slice or an array of positions to those members."""
+    repeated: bool = False
+    """Whether batches of this shape are likely to come again."""
+    compiled: bool = True
+    """If not, the common path is stepped on the host: slower, but with no compilation to wait for."""
+
+
+class Results:
+    """The solutions of a batch, filled in as blocks finish."""
+
+    def __init__(self, settings: Settings, size: int, p: int) -> None:
+        self.solution = unfitted(settings, size, p, np)
+        self._lock = threading.Lock()
+
+    def store(self, index: Array, part: Solution) -> None:
+        for target, values in zip(self.solution[:-1], part[:-1], strict=True):
+            if target is not None:
+                target[index] = values
+        if part.gaps is not None:
+            self.store_gaps(index, part.gaps)
+
+    def store_gaps(self, index: Array, part: Gaps) -> None:
+        with self._lock:
+            gaps = self.solution.gaps or Gaps.none(self.solution.coef)
+            self.solution = self.solution._replace(gaps=gaps)
+        for target, values in zip(gaps, part, strict=True):
+            target[index] = values
+
+
+@host_arithmetic()
+def fit_batch(settings: Settings, members: Members) -> Solution:
+    first = members.load(slice(0, 1))
+    n, q = first.X.shape[-2:]
+    p = q + settings.intercept
+    results = Results(settings, members.size, p)
+
+    def fit_alone(i: int) -> None:
+        results.store(i, fit_single(settings, members.load(slice(i, i + 1)).members(0), False))
+
+    def fit_on_host(at: slice) -> None:
+        results.store(at, fit_stacked(settings, members.load(at).astype(settings.dtype), at.stop - at.start))
+
+    if n * p > _TALL_MEMBER_ELEMENTS * (1 if first.batched[0] else 4):
+        run_blocks(fit_alone, range(members.size), "fitting", parallel=False)
+        return results.solution
+    if members.compiled and not settings.firth:
+        _fit_compiled(settings, members, first, results)
+    elif not settings.firth:
+        run_blocks(fit_on_host, spans(members.size, host_block_size(settings, n, p)), "fitting")
+    _fit_hard(settings, members, first, results)
+    return results.solution
+
+
+def _fit_compiled(settings: Settings, members: Members, first: Problem, results: Results) -> None:
+    n, q = first.X.shape[-2:]
+    p, batched = q + settings.intercept, first.batched
+    length = padded_length(max(n, 8), 16)
+    block = min(quick_block_size(length, p, not batched[0]), padded_length(members.size, 1))
+    member_bytes = sum(
+        field.size * (4 if field.dtype == np.float32 else 8) for field in jax.tree.leaves(first.split()[0])
+    )
+    blocks = min(max(_CHUNK_BYTES // (block * member_bytes), 1), -(-members.size // (4 * block * core_count())))
+    chunk = block << blocks.bit_length() - 1
+    static = (settings, block, starts_in_single(settings, members.size * n))
+
+    common, shared = pad(first.split()[1], 0, length, settings.dtype), None
+    if not batched[0]:
+        common, shared = common._replace(X=None), share_design(common, settings, static[2])
+        if not shared.basis.kept.all():
+            results.store_gaps(slice(None), shared.basis.gaps)
+    with jax.ensure_compile_time_eval():
+        on_device = jax.device_put((common, shared))
+
+    def fit(at: slice) -> None:
+        own = pad(members.load(at).split()[0], chunk, length, settings.dtype)
+        packed = run_compiled(_quick_kernel, static, own, *on_device)
+        results.store(at, unpack(packed[: at.stop - at.start], settings, p, length - n))
+
+    run_blocks(fit, spans(members.size, chunk), "fitting")
+
+
+def _quick_kernel(static: tuple[Settings, int, bool], own: Problem, common: Problem, shared: SharedDesign) -> Array:
+    settings, block, rough = static
+    return pack(fit_blocks(settings, own, common, shared, block, rough))
+
+
+def _fit_hard(settings: Settings, members: Members, first: Problem, results: Results) -> None:
+    (n, q), own_designs = first.X.shape[-2:], first.batched[0]
+    p = q + settings.intercept
+    hard = np.flatnonzero(results.solution.status == Status.NOT_CONVERGED)
+    compiled = len(hard) >= 32 and len(hard) * n * p >= _COMPILE_CAREFUL_FROM[members.repeated]
+    chunk, length = host_block_size(settings, n, p), padded_length(max(n, 8), 16)
+    if compiled:
+        # The shape must not depend on how many members are hard.
+        chunk = (1 if own_designs else 4) << chunk.bit_length() - 1
+
+    def refit(at: slice) -> None:
+        index = hard[at]
+        problem = members.load(index).astype(settings.dtype)
+        earlier = jax.tree.map(itemgetter(np.resize(index, chunk) if compiled else index), common)
+        if compiled:
+            earlier.status[len(index) :] = Status.INVALID
+            packed = run_compiled(_careful_kernel, settings, pad(problem, chunk, length, settings.dtype), earlier)
+            solution = unpack(packed[: len(index)].copy(), settings, p, length - n)
+        else:
+            solution = fit_careful(settings, problem, earlier)
+        results.store(index, settle_signs(settings, problem, solution))
+
+    common = results.solution._replace(gaps=None)
+    run_blocks(refit, spans(len(hard), chunk), "fitting hard members")
+
+
+def _careful_kernel(settings: Settings, problem: Problem, earlier: Solution) -> Array:
+    return pack(refit_hard(settings, problem, earlier._replace(gaps=Gaps.none(earlier.coef))))

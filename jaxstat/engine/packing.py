@@ -1,0 +1,51 @@
+"""Moving data into and out of compiled kernels. Each further array costs as much as a small fit's Newton step."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstat.backend import Array, aligned_empty
+from jaxstat.engine.problem import Gaps, Problem, Settings, Solution
+
+
+def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
+    """`problem` with `length` rows and, in its batched fields, `count` members. What is added counts as missing."""
+
+    def padded(name: str, field: np.ndarray, batched: bool) -> np.ndarray:
+        shape = [count, *field.shape[1:]] if batched else list(field.shape)
+        if name != "start":
+            shape[-2 if name == "X" else -1] = length
+        # A batched field in single precision is widened inside the kernel, a block at a time.
+        result = aligned_empty(tuple(shape), field.dtype if batched and field.dtype == np.float32 else dtype)
+        result[tuple(map(slice, field.shape))] = field
+        for axis, size in enumerate(field.shape):
+            result[(slice(None),) * axis + (slice(size, None),)] = np.nan
+        return result
+
+    fields = zip(Problem._fields, problem, problem.batched, strict=True)
+    return Problem(*(None if field is None else padded(name, field, batched) for name, field, batched in fields))
+
+
+def pack(solution: Solution) -> Array:
+    """One row for each member."""
+    fields = (*solution[:-1], *(solution.gaps or ()))
+    return jnp.concatenate([field.reshape(len(field), -1) for field in fields if field is not None], axis=1)
+
+
+def unpack(packed: np.ndarray, settings: Settings, p: int, added_rows: int) -> Solution:
+    at = 0
+
+    def vector(length: int = p) -> np.ndarray:
+        nonlocal at
+        at += length
+        return packed[..., at - length : at]
+
+    def matrix() -> np.ndarray:
+        return vector(p * p).reshape(*packed.shape[:-1], p, p)
+
+    coef, shift = vector(), vector()
+    root, pearson = (matrix(), vector(1)[..., 0]) if settings.covariance else (None, None)
+    nobs, n_missing, status, n_iter = vector(4).T
+    expected_root = matrix() if settings.expected else None
+    gaps = Gaps(vector(), matrix(), vector(), vector(), vector()) if at < packed.shape[-1] else None
+    n_missing = (n_missing - added_rows) * (n_missing > 0)
+    return Solution(coef, shift, root, pearson, nobs, n_missing, status, n_iter, expected_root, gaps)

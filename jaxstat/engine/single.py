@@ -1,0 +1,57 @@
+"""One fit on concrete arrays."""
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, run_compiled
+from jaxstat.engine.blocks import host_arithmetic, padded_length
+from jaxstat.engine.careful import fit_careful
+from jaxstat.engine.cone import settle_signs
+from jaxstat.engine.packing import pack, unpack
+from jaxstat.engine.problem import Problem, Settings, Solution, unfitted
+from jaxstat.engine.quick import fit_stacked
+from jaxstat.engine.tall import TALL_ELEMENTS, fit_tall
+from jaxstat.errors import Status
+
+_ROW_FIELDS = Problem._fields[1:-1]
+
+
+def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
+    """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
+    n, q = problem.X.shape
+    solution = None
+    if repeated and not settings.firth and n * (q + 4) <= TALL_ELEMENTS:
+        solution = _fit_small(settings, problem)
+        if solution.status != Status.NOT_CONVERGED.value:
+            return solution
+    with host_arithmetic():
+        if solution is not None:
+            solution = jax.tree.map(lambda field: field[None], solution)
+        elif settings.firth:
+            solution = unfitted(settings, 1, q + settings.intercept, np)
+        else:
+            solution = fit_tall(settings, problem)
+        if solution.status[0] == Status.NOT_CONVERGED:
+            problem = problem.astype(settings.dtype)
+            solution = settle_signs(settings, problem, fit_careful(settings, problem, solution))
+    return jax.tree.map(lambda field: field[0], solution)
+
+
+def _fit_small(settings: Settings, problem: Problem) -> Solution:
+    n, q = problem.X.shape
+    given = tuple([name for name in _ROW_FIELDS if getattr(problem, name) is not None])
+    table = np.zeros((q + len(given), padded_length(max(n, 64), 4)), settings.dtype)
+    table[:q, :n] = problem.X.T
+    for row, name in enumerate(given, q):
+        table[row, :n] = getattr(problem, name)
+    table[q, n:] = np.nan
+    start = None if problem.start is None else problem.start.astype(settings.dtype)
+    packed = run_compiled(_small_kernel, (settings, given), table, start)
+    return unpack(packed, settings, q + settings.intercept, table.shape[1] - n)
+
+
+def _small_kernel(static: tuple[Settings, tuple[str, ...]], table: Array, start: Array) -> Array:
+    settings, given = static
+    q = len(table) - len(given)
+    vectors = dict(zip(given, table[q:], strict=True))
+    return pack(fit_stacked(settings, Problem(table[:q].T, start=start, **vectors), 1))[0]
