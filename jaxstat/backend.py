@@ -114,7 +114,7 @@ def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any)
 @lru_cache(maxsize=512)
 def _executable(function: Callable[..., Any], static: Hashable, structure: Any, *types: Any) -> Any:
     arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind) for kind in types])
-    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
     with jax.default_matmul_precision("highest"):
         return jax.jit(partial(function, static)).lower(*arguments).compile(options)
 
@@ -125,7 +125,8 @@ def rowwise(function: Callable[..., tuple[Array, ...]], static: Hashable, *array
         return function(static, *jnp.broadcast_arrays(*arrays))
     shape = np.broadcast(*arrays).shape
     flat = [(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1) for array in arrays]
-    pieces, start = [], 0
+    pieces: list[np.ndarray] = []
+    start = 0
     while start < flat[0].size or not pieces:
         left = flat[0].size - start
         length = next((length for length in _ROW_CHUNKS if left <= 2 * length), _ROW_CHUNKS[-1])

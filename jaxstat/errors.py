@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from enum import IntEnum
 
+import numpy as np
+
 
 class Status(IntEnum):
     """The outcome of one fit."""
@@ -25,6 +27,10 @@ class ConvergenceError(RuntimeError):
 
 class FitWarning(UserWarning):
     """A result lacks some of its estimates, or some members of a batch did not fit cleanly."""
+
+
+def is_whole(value: object, least: int) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool) and bool(value >= least)
 
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:

@@ -27,7 +27,7 @@ def as_numbers(values: Any, name: str) -> Array:
     if isinstance(values, (list, tuple)) and is_traced(*jax.tree.leaves(values)):
         return jnp.asarray(values)
     if np.ma.isMaskedArray(values):
-        return values.astype(np.float64).filled(np.nan)
+        return np.ma.filled(values.astype(np.float64), np.nan)
     if hasattr(values, "toarray"):
         raise DataError(f"{name} is a sparse matrix; pass {name}.toarray()")
     if isinstance(values, (jax.Array, np.ndarray, np.generic, list, tuple, range, int, float)):

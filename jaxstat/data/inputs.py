@@ -107,7 +107,7 @@ def read_inputs(
         check_rows(values, option, n)
     problem = align_batches(Problem(X, response, **fields))
     groups = _read_groups(options["by"], frame, problem) if "by" in options else None
-    check_alignment(frame, {"y": y, **options})
+    check_alignment(frame, {"X": None if frame is not None else design, "y": y, **options})
     if labels.members is not None and len(labels.members) != problem.size:
         labels = labels._replace(members=None)
     labels = labels._replace(options=named) if named else labels

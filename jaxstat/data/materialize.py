@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import UserString
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 from formulaic import FactorValues, ModelSpec
 from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.cast import as_columns
 from formulaic.utils.layered_mapping import LayeredMapping
 from interface_meta import override
@@ -25,6 +28,7 @@ class Materializer(PandasMaterializer):
     """Builds a design from the complete rows `positions` of some columns. `fitted` is the spec of an earlier build."""
 
     REGISTER_NAME = None
+    layered_context: LayeredMapping
 
     @override
     def __init__(
@@ -38,7 +42,7 @@ class Materializer(PandasMaterializer):
         whole = all(len(column.missing) == len(positions) for column in columns)
         index = pd.RangeIndex(len(positions)) if whole else pd.Index(positions)
         data = {column.name: _exact(column, slice(None) if whole else positions) for column in columns}
-        super().__init__(pd.DataFrame(data, index, copy=False), {"lag": _lag, **context})
+        super().__init__(pd.DataFrame(data, index, copy=False), {**_TRANSFORMS, **context})
 
     @override
     def _lookup(self, name: str) -> tuple[Any, set]:
@@ -75,7 +79,8 @@ class Materializer(PandasMaterializer):
         if len(raw) != self.nrows:
             raise DataError(f"the term '{expr}' has {len(raw)} values for {self.nrows} rows")
         declared = metadata is not None and metadata.kind is Factor.Kind.CATEGORICAL
-        kind, state = (None, {}) if self.fitted is None else self.fitted.encoder_state.get(expr, (None, {}))
+        encoders: dict[str, Any] = {} if self.fitted is None else self.fitted.encoder_state
+        kind, state = encoders.get(expr, (None, {}))
         if kind is Factor.Kind.NUMERICAL and raw.dtype.kind == "O":
             raise DataError(f"'{expr}' was numeric in the fit, but holds text or categories here")
         if declared or raw.dtype.kind == "O" or kind is Factor.Kind.CATEGORICAL:
@@ -108,6 +113,14 @@ class Materializer(PandasMaterializer):
         return super()._build_model_matrix(spec, drop_rows)
 
     @override
+    def _flatten_encoded_evaled_factor(self, name: str, values: Any) -> dict[str, Any]:
+        # Formulaic skips a column whose key is a string that starts with "__", even if it is a factor's level.
+        if name in self.found_levels and isinstance(values, dict):
+            keyed = {UserString(key) if isinstance(key, str) else key: column for key, column in values.items()}
+            values = FactorValues(keyed, metadata=values.__formulaic_metadata__)  # type: ignore[attr-defined]
+        return super()._flatten_encoded_evaled_factor(name, values)
+
+    @override
     def _combine_columns(self, cols: Sequence[tuple[str, Any]], spec: ModelSpec, drop_rows: Sequence[int]) -> Any:
         # Whole columns are copied far faster than formulaic's row-major stack.
         return np.array([values for _, values in cols], np.float64).reshape(len(cols), self.nrows)
@@ -133,3 +146,18 @@ def _exact(column: Column, rows: Any) -> Any:
 def _lag(values: pd.Series, offset: int = 1) -> pd.Series:
     """By the rows' original positions, so that a lag never reaches across a dropped row."""
     return values.reindex(values.index - offset).set_axis(values.index)
+
+
+def _taking_days(transform: Callable[..., Any]) -> Callable[..., Any]:
+    """Formulaic's numeric transforms would fail on dates, or count them in whatever unit they are stored in."""
+
+    @wraps(transform)
+    def wrapped(values: Any, *args: Any, **options: Any) -> Any:
+        is_time = getattr(getattr(values, "dtype", None), "kind", "") in ("m", "M")
+        return transform(days(values) if is_time else values, *args, **options)
+
+    return wrapped
+
+
+_NUMERIC = ("center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc", "log", "log2", "log10")
+_TRANSFORMS = {"lag": _lag, **{name: _taking_days(TRANSFORMS[name]) for name in _NUMERIC}}

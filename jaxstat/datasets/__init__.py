@@ -1,4 +1,4 @@
-"""Small public-domain data sets, as pandas frames. They come from statsmodels' collection, with some columns renamed."""
+"""Small public-domain data sets, as pandas frames. They are statsmodels' copies, with some columns renamed."""
 
 from importlib.resources import files
 from typing import TYPE_CHECKING

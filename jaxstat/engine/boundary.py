@@ -6,18 +6,13 @@ import numpy as np
 
 from jaxstat.backend import Array, choose, namespace, while_loop
 from jaxstat.engine.designs import Design
-from jaxstat.engine.likelihood import Likelihood, predictor, scoring_terms
+from jaxstat.engine.likelihood import Likelihood, predictor, working_terms
 from jaxstat.engine.newton import Iterate, Policy, newton
 from jaxstat.engine.problem import Rows
 from jaxstat.engine.sources import InMemory, Source
 from jaxstat.families import GLMFamily
 
 _BARRIER_STAGES = 6
-
-
-def _room(family: GLMFamily, eta: Array) -> Array:
-    xp = namespace(eta)
-    return xp.minimum(eta - min(family.ends), max(family.ends) - eta)
 
 
 def touches_edge(source: Source, family: GLMFamily, coef: Array, digits: float = 0.42) -> Array:
@@ -29,7 +24,7 @@ def touches_edge(source: Source, family: GLMFamily, coef: Array, digits: float =
     margin = float(np.finfo(coef.dtype).eps) ** digits * size
 
     def count(design: Design, rows: Rows) -> Array:
-        close = _room(family, predictor(design, rows, coef)) <= margin
+        close = family.room(predictor(design, rows, coef)) <= margin
         return (close & family.at_edge(rows.y) & (rows.weight > 0)).sum(-1)
 
     return source.total(count) > 0
@@ -46,7 +41,7 @@ def soften(likelihood: Likelihood, amount: Array) -> Likelihood:
 
 
 def feasible_start(likelihood: Likelihood) -> Array:
-    """Scoring steps on the rows' predictors, each cut short of the edge, until the design can reproduce one."""
+    """Newton steps on the rows' predictors, each cut short of the edge, until the design can reproduce one."""
     source, family = likelihood.source, likelihood.family
     assert isinstance(source, InMemory)
     xp = namespace(source.rows.weight)
@@ -55,11 +50,13 @@ def feasible_start(likelihood: Likelihood) -> Array:
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, feasible, eta, coef = state
-        proposal = likelihood.regress(lambda *_: scoring_terms(family, rows, eta, family.mean(eta).value))[0]
+        slope, bend = family.derivatives(eta, guess)
+        bend = xp.maximum(bend, family.expected_curvature(eta))
+        proposal = likelihood.regress(lambda *_: working_terms(rows, eta, slope, bend))[0]
         target = predictor(source.design, rows, proposal)
         outside = used & ~family.contains(target)
-        room = _room(family, eta)
-        reach = xp.where(outside, 0.9 * room / (room - _room(family, target)), 1).min(-1, keepdims=True)
+        room = family.room(eta)
+        reach = xp.where(outside, 0.9 * room / (room - family.room(target)), 1).min(-1, keepdims=True)
         eta = xp.where(used, eta + reach * (target - eta), eta)
         return count + 1, feasible | ~outside.any(-1), eta, choose(feasible, coef, proposal)
 
@@ -97,4 +94,8 @@ def maximise_bounded(likelihood: Likelihood, start: Array, policy: Policy) -> tu
     _, end, interior, n_iter = while_loop(lambda s: (s[0] <= _BARRIER_STAGES + 1) & ~s[2].all(), stage, first)
     # The barrier stops about the square root of its weight short of an edge that is only just active.
     on_edge = xp.where(interior, touches_edge(source, family, end.point), touches_edge(source, family, end.point, 0.25))
-    return end._replace(n_iter=n_iter), end.converged & (interior | on_edge), on_edge
+    leaves = source.total(
+        lambda d, rows: (~family.contains(predictor(d, rows, end.estimate)) & (rows.weight > 0)).any(-1)
+    )
+    end = end._replace(n_iter=n_iter, step=choose(leaves, xp.zeros_like(end.step), end.step))
+    return end, end.converged & (interior | on_edge), on_edge

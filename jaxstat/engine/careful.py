@@ -1,4 +1,4 @@
-"""The second path, for members that the common one could not certify: aliased, separated, ill-conditioned or bounded."""
+"""The second path, for members that the first could not certify: aliased, separated, ill-conditioned or bounded."""
 
 from functools import partial
 from typing import NamedTuple
@@ -112,7 +112,7 @@ def _fit_glm(
     likelihood = _likelihood(settings, rows, partition)
     if family.is_bounded:
         end, converged, on_edge = maximise_bounded(likelihood, start, policy)
-        start, root, n_iter = choose(on_edge, end.point, end.estimate), end.curvature.root, n_iter + end.n_iter
+        start, root, n_iter = end.estimate, end.curvature.root, n_iter + end.n_iter
     elif not family.can_separate:
         end = newton(likelihood, start, policy._replace(max_iter=settings.max_iter - n_iter))
         start, root, n_iter, converged = end.estimate, end.curvature.root, n_iter + end.n_iter, end.converged
@@ -123,7 +123,7 @@ def _fit_glm(
 def _separate(
     settings: Settings, columns: Array, rows: Rows, partition: Partition, start: Array, n_iter: Array
 ) -> _Search:
-    """Take a few Newton steps, take out any rows that are proved to be separated, and repeat until the rest converge."""
+    """Take a few Newton steps, take out the rows proved to be separated, and repeat until the rest converge."""
     xp = namespace(start)
 
     def allowance(n_iter: Array, steps: Array) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, namespace
@@ -72,13 +73,15 @@ def solution_tangent(settings: Settings, problem: Problem, change: Problem, solu
         return (weight * family.distribution.pearson_residual(family.mean(eta), y) ** 2).sum(), nobs
 
     pearson, nobs = jax.jvp(summaries, *motion)[1]
+    # A member without estimates reaches every input, so that the NaN of `withhold` does too in reverse mode.
+    reach = jnp.where(solution.status < Status.BOUNDARY, 0, sum(part.sum() for part in jax.tree.leaves(change)))
     expected_root = None
     if settings.expected:
-        expected_root = root_tangent(solution.expected_root, lambda eta, _: family.expected_curvature(eta))
+        expected_root = root_tangent(solution.expected_root, lambda eta, _: family.expected_curvature(eta)) + reach
     return jax.tree.map(jnp.zeros_like, solution)._replace(
-        coef=solution.root @ push,
-        root=root_tangent(solution.root, observed),
-        pearson=pearson,
+        coef=solution.root @ push + reach,
+        root=root_tangent(solution.root, observed) + reach,
+        pearson=pearson + reach,
         nobs=nobs,
         expected_root=expected_root,
     )
@@ -88,21 +91,21 @@ def withhold(values: Array, missing: Array, fill: Array = jnp.nan) -> Array:
     """`fill` where `missing`, with a NaN derivative there that spoils no other entry's, forward or reverse."""
     if missing is None:
         return values
-    xp = namespace(values, missing)
-    filled = xp.where(missing, fill, values)
-    return _without_derivative(filled, jnp.broadcast_to(missing, filled.shape)) if xp is jnp else filled
+    if namespace(values, missing) is np:
+        return np.where(missing, fill, values)
+    return _withheld(*jnp.broadcast_arrays(values, missing, jnp.asarray(fill, values.dtype)))
 
 
 @jax.custom_jvp
-def _without_derivative(values: Array, missing: Array) -> Array:
-    return values
+def _withheld(values: Array, missing: Array, fill: Array) -> Array:
+    return jnp.where(missing, fill, values)
 
 
-@_without_derivative.defjvp
-def _without_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    values, missing = primals
+@_withheld.defjvp
+def _withheld_jvp(primals: tuple[Array, Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    missing = primals[1]
     # Multiplying by NaN would reach every input in reverse mode. A linear solve may have a transpose of its own.
-    return _without_derivative(values, missing), lax.custom_linear_solve(
+    return _withheld(*primals), lax.custom_linear_solve(
         lambda tangent: tangent,
         tangents[0],
         solve=lambda _, tangent: jnp.where(missing, jnp.nan, tangent),

@@ -55,7 +55,11 @@ class Likelihood(NamedTuple):
                 value = row_totals(value)
             else:
                 terms = [weigh(rows, term) for term in family.derivatives(eta, rows.y, 1 + with_curvature)]
-            reference = row_totals(abs(terms[1]) * eta * eta) if family.link.has_units else None
+            reference = None
+            if family.link.has_units or family.is_bounded:
+                # In this order of factors, a row that is left out gives zero however large its predictor.
+                room = family.room(eta) if family.is_bounded else eta
+                reference = row_totals(abs(terms[1]) * room * room)
             information = self._gather(design, terms[1], terms[0]) if with_curvature else None
             return value, design.score(terms[0]), reference, information
 
@@ -89,7 +93,8 @@ class Likelihood(NamedTuple):
 
         def working(_: Design, rows: Rows) -> tuple[Array, Array]:
             mean = family.initial_mean(rows.y, average)
-            return scoring_terms(family, rows, family.link.predictor(mean), mean)
+            eta = family.link.predictor(mean)
+            return working_terms(rows, eta, family.derivatives(eta, rows.y)[0], family.derivatives(eta, mean)[1])
 
         return self.regress(working)[0]
 
@@ -135,10 +140,9 @@ class Likelihood(NamedTuple):
         return plain_curvature(information, self.source.scale, self.source.dropped, digits)
 
 
-def scoring_terms(family: GLMFamily, rows: Rows, eta: Array, mean: Array) -> tuple[Array, Array]:
-    """The weight factor and weighted working response of a scoring step from `eta`, whose mean is `mean`."""
-    bend = family.derivatives(eta, mean)[1]
-    return bend, bend * (eta if rows.offset is None else eta - rows.offset) + family.derivatives(eta, rows.y)[0]
+def working_terms(rows: Rows, eta: Array, slope: Array, bend: Array) -> tuple[Array, Array]:
+    """For `regress`: the Newton step from predictors `eta`, which the design need not be able to reproduce."""
+    return bend, bend * (eta if rows.offset is None else eta - rows.offset) + slope
 
 
 def plain_curvature(information: Array, scale: Array, dropped: Array, digits: float) -> Curvature:

@@ -23,7 +23,7 @@ def vecmat(vector: Array, matrix: Array) -> Array:
 
 
 def inverse_root(matrix: Array) -> Array:
-    """For each `(p, p)` matrix, a triangular `root` with inverse `root @ root.T`. NaN unless it is positive definite."""
+    """For each `(p, p)` matrix, a triangular `root` with inverse `root @ root.T`. NaN if not positive definite."""
     if matrix.shape[-1] <= _ELIMINATION_MAX and len(matrix) > 1:
         return _by_elimination(matrix)
     if isinstance(matrix, np.ndarray):

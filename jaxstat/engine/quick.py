@@ -227,5 +227,5 @@ def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settin
     spread = (fit.root, fit.expected_root, fit.pearson) if settings.covariance else (None, None, None)
     root, expected_root, pearson = choose(good, spread, jax.tree.map(xp.zeros_like, spread))
     n_missing = xp.where(xp.isfinite(census.n_missing), census.n_missing, 0)
-    counts = (values.astype(coef.dtype) for values in (census.nobs, n_missing, status, fit.n_iter))
-    return Solution._make((coef, shift, root, pearson, *counts, expected_root, None))
+    fields = (coef, shift, root, pearson, census.nobs, n_missing, status, fit.n_iter, expected_root)
+    return Solution(*(None if field is None else field.astype(settings.dtype) for field in fields))

@@ -75,6 +75,10 @@ class GLMFamily:
     def contains(self, eta: Array) -> Array:
         return (eta > min(self.ends)) & (eta < max(self.ends))
 
+    def room(self, eta: Array) -> Array:
+        """The distance to the nearer end of `eta`'s range; negative outside it."""
+        return namespace(eta).minimum(eta - min(self.ends), max(self.ends) - eta)
+
     def runaway_signs(self, y: Array) -> Array:
         """+1 or -1 for a row whose likelihood keeps rising as `eta` goes that way to infinity, else 0."""
         xp = namespace(y)

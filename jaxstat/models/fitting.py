@@ -1,7 +1,6 @@
 """From checked input to a result, raising or warning as its status calls for."""
 
 import warnings
-from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import jax
@@ -13,10 +12,11 @@ from jaxstat.data.faults import raise_first_fault
 from jaxstat.data.inputs import Inputs
 from jaxstat.engine.problem import Problem, Settings
 from jaxstat.engine.solve import solve
-from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
+from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status, is_whole
 from jaxstat.families import GLMFamily, get_family
 from jaxstat.results.base import to_device
-from jaxstat.results.fit import Fit, Model
+from jaxstat.results.fit import Fit
+from jaxstat.results.members import Model
 from jaxstat.results.report import explain_status
 from jaxstat.results.tables import status_counts
 
@@ -44,9 +44,9 @@ def make_settings(
     dtype = np.dtype(dtype)
     if tol is None:
         tol = 1e-8 if dtype == _DOUBLE else 1e-4
-    elif not (isinstance(tol, Real) and 0 < tol < 1):
+    elif not (isinstance(tol, (float, np.floating)) and 0 < tol < 1):
         raise DataError(f"tol must be a number between 0 and 1; got {tol!r}")
-    if not (isinstance(max_iter, (int, Integral)) and max_iter >= 1):
+    if not is_whole(max_iter, 1):
         raise DataError(f"max_iter must be a whole number, 1 or more; got {max_iter!r}")
     # A separated fit never takes a short step, so the tolerance is kept short enough to be a proof.
     return Settings(family, intercept, dtype, min(float(tol), 1e-3), int(max_iter), firth, expected)

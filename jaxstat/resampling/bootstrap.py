@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxstat.engine.batch import Members, fit_batch
 from jaxstat.engine.blocks import block_elements, host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.problem import Solution, recentre
-from jaxstat.errors import DataError, FitWarning, Status, check_choice
+from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
 from jaxstat.resampling.draws import settle_seed
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.schemes import Scheme, pairs, parametric
@@ -43,15 +42,15 @@ def bootstrap(
     estimate = fit.coef if statistic is None else _numbers(statistic(fit))
     settings = fit._static.settings if statistic else fit._static.settings._replace(covariance=False, expected=False)
 
-    def replicate(at: slice) -> tuple[np.ndarray, np.ndarray]:
+    def replicate(at: slice) -> tuple[Array, Array]:
         replicates = np.arange(at.start, at.stop)
         solution = fit_batch(settings, Members(len(replicates), lambda index: scheme.load(replicates[index])))
         if statistic is None:
             missing, fill = missing_coefficients(solution, _pinned(fit), settings.intercept)
-            draws = np.where(missing, fill, recentre(solution.coef, -solution.shift))
+            values = np.where(missing, fill, recentre(solution.coef, -solution.shift))
         else:
-            draws = _apply(statistic, estimate.shape, fit, scheme, solution, replicates)
-        return draws, solution.status.astype(np.int32)
+            values = _apply(statistic, estimate.shape, fit, scheme, solution, replicates)
+        return values, solution.status.astype(np.int32)
 
     with host_arithmetic():
         scheme = pairs(fit, entropy) if kind == "pairs" else parametric(fit, entropy, statistic is not None)
@@ -81,7 +80,7 @@ def _check_arguments(fit: Any, reps: Any, statistic: Any) -> None:
         raise DataError("fit must be one fit, outside jit, vmap and grad; from a batch, take a member: fit[i]")
     if fit.status >= Status.NOT_CONVERGED:
         raise DataError(f"fit has status {Status(int(fit.status)).name}, so there is nothing to resample")
-    if not (isinstance(reps, Integral) and reps >= 1):
+    if not is_whole(reps, 1):
         raise DataError(f"reps must be a whole number, 1 or more; got {reps!r}")
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")

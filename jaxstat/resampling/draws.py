@@ -3,14 +3,13 @@
 import secrets
 from collections.abc import Callable
 from itertools import pairwise
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.errors import DataError
+from jaxstat.errors import DataError, is_whole
 
 _STREAM_ELEMENTS = 1 << 15
 
@@ -19,7 +18,7 @@ def settle_seed(seed: Any) -> tuple[Any, tuple[int, ...]]:
     """The seed to keep on the result, and the integers that start the generators."""
     if seed is None:
         seed = secrets.randbits(63)
-    if isinstance(seed, Integral) and not isinstance(seed, bool) and seed >= 0:
+    if is_whole(seed, 0):
         # An integer means what `jax.random.key` of it means.
         return int(seed), divmod(int(seed), 1 << 32)
     if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.ndim == 0:
@@ -41,7 +40,7 @@ class Sampler(NamedTuple):
         # Short vectors share a generator, because starting one costs as much as drawing thousands of values.
         share = 1 << min(max(_STREAM_ELEMENTS // self.length, 1).bit_length() - 1, 6)
         streams, places = np.divmod(replicates, share)
-        values = np.empty((len(replicates), self.length), self.dtype)
+        values: np.ndarray = np.empty((len(replicates), self.length), self.dtype)
         edges = [0, *(np.flatnonzero(np.diff(streams)) + 1).tolist(), len(replicates)]
         for start, stop in pairwise(edges):
             seeds = np.random.SeedSequence(self.entropy, spawn_key=(int(streams[start]),))

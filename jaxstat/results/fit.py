@@ -1,144 +1,33 @@
 """What every regression result has."""
 
-import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import UNSEALED, Seal
-from jaxstat.data.inputs import Labels
+from jaxstat.backend import Array, namespace
 from jaxstat.data.new_rows import read_new_rows
-from jaxstat.engine.gaps import free_directions, missing_coefficients
-from jaxstat.engine.groups import Groups
+from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.implicit import withhold
-from jaxstat.engine.problem import Problem, Settings, Solution, recentre
+from jaxstat.engine.problem import Problem, Settings, recentre
 from jaxstat.engine.solve import solve
 from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.families import get_family
 from jaxstat.inference.estimate import Estimate
-from jaxstat.results.base import HOST, TRACED, Result, computed, derived
-from jaxstat.results.predictions import open_limits, predict_block
+from jaxstat.results.base import HOST, TRACED, computed, derived
+from jaxstat.results.members import FitMembers, Model
+from jaxstat.results.predictions import predict_block, predict_new
 from jaxstat.results.report import describe, frame_of
-from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows, take_members
+from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows
 from jaxstat.results.tables import Summary
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True, eq=False)
-class Constants:
-    """Data that all members share. As leaves they would be repeated for every member by `jax.vmap`."""
-
-    fields: Problem
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and all(map(operator.is_, self.fields, other.fields))
-
-    def __hash__(self) -> int:
-        return hash(tuple(map(id, self.fields)))
-
-
-class Model(NamedTuple):
-    """The part of a fit that is not an array."""
-
-    settings: Settings
-    labels: Labels
-    groups: Groups | None = None
-    pinned: tuple[bool, ...] | None = None
-    """In a group or a resample, the columns that the whole data identify. Losing one changes what others mean."""
-    constants: Constants | None = None
-    seal: Seal = UNSEALED
-
-
-class Fit(Result):
+class Fit(FitMembers):
     """One fit or a batch of them. In a batch every number has a leading member axis."""
-
-    _static: Model
-    _arrays: tuple[Solution, Problem]
-
-    @classmethod
-    def _of(cls, model: Model, solution: Solution, data: Problem) -> Self:
-        batch = solution.coef.ndim > 1
-        if not batch and type(solution.coef) is np.ndarray:
-            fit = cls(model, (solution, data))
-            fit.__dict__["_place"] = HOST
-            return fit
-        constants, leaves = [], []
-        for field, own in zip(data, data.batched, strict=True):
-            constant = not own and not is_traced(field)
-            constants.append(field if constant else None)
-            leaves.append(None if constant else field[None] if batch and not own else field)
-        return cls(model._replace(constants=Constants(Problem(*constants))), (solution, Problem(*leaves)))
-
-    @property
-    def _solution(self) -> Solution:
-        return self._arrays[0]
-
-    @property
-    def _unchecked_data(self) -> Problem:
-        constants, leaves = self._static.constants, self._arrays[1]
-        if constants is None:
-            return leaves
-        return Problem(*(fixed if leaf is None else leaf for fixed, leaf in zip(constants.fields, leaves, strict=True)))
-
-    @property
-    def _data(self) -> Problem:
-        data = self._unchecked_data
-        self._static.seal.check(data)
-        return data
-
-    # Members
-
-    @property
-    def groups(self) -> list | None:
-        """The labels of a `by=` fit's members, in sorted order."""
-        return None if self._static.groups is None else list(self._static.groups.labels)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        if self._solution.coef.ndim == 1:
-            raise TypeError("a single fit has no members")
-        return len(self._solution.coef)
-
-    def __iter__(self) -> Iterator[Self]:
-        return (self[i] for i in range(len(self)))
-
-    def __getitem__(self, index: Any) -> Self:
-        """A member by position; with a slice, positions or a mask, a smaller batch."""
-        if isinstance(index, str):
-            raise TypeError("members are indexed by position; for one by its label, use fit.group(label)")
-        size, model = len(self), self._static
-        index = range(size)[index] if isinstance(index, (int, np.integer)) else np.arange(size)[index]
-        data, groups, labels = self._unchecked_data, model.groups, model.labels
-        if groups is not None:
-            self._static.seal.check(data)
-            rows, groups = groups.subset(index)
-            data = data.rows(rows)
-        if labels.members is not None:
-            members = np.array(labels.members, object)[index]
-            labels = (
-                labels._replace(members=tuple(members))
-                if np.ndim(index)
-                else labels._replace(members=None, response=members)
-            )
-        solution = jax.tree.map(lambda field: field[index], self._solution)
-        model = model._replace(labels=labels, groups=groups, constants=None)
-        return self._of(model, solution, take_members(data, index))
-
-    def group(self, label: Any) -> Self:
-        """The member for one group of a `by=` fit, or for one named response."""
-        groups, members = self._static.groups, self._static.labels.members
-        positions = groups.positions if groups is not None else {name: i for i, name in enumerate(members or ())}
-        if label not in positions:
-            raise KeyError(f"the fit has no member labelled {label!r}")
-        return self[positions[label]]
 
     # Counts
 
@@ -257,11 +146,9 @@ class Fit(Result):
             fitted = at_estimate(block, self._static.settings)
             return namespace(fitted.eta).where(fitted.used, term(fitted, block), 0)
 
-        return over_rows(terms, self._data, self._solution, self._codes, values, total=True)
-
-    @property
-    def _codes(self) -> np.ndarray | None:
-        return None if self._static.groups is None else self._static.groups.codes
+        total = over_rows(terms, self._data, self._solution, self._codes, values, total=True)
+        # A failed member has no rows in use; this gives `withhold` a route to its data.
+        return total + 0 * self._solution.pearson
 
     @derived
     def _deviance(self) -> Array:
@@ -391,36 +278,9 @@ class Fit(Result):
             if offset is not None or by is not None:
                 raise DataError("offset= and by= describe new rows, and none were given")
             return self._fitted(scale == "link")
-        model, solution = self._static, self._solution
-        X, offset, codes = read_new_rows(
-            new, offset, by, model.labels, self._unchecked_data.offset is not None, model.groups
-        )
-        rows = Problem(X, None, offset=offset)
-        sizes = {len(field) for field, own in zip(rows, rows.batched, strict=True) if own}
-        if sizes and (codes is not None or (solution.coef.ndim > 1 and sizes - {1, len(self)})):
-            raise DataError("the batch axis of the new rows does not match the fit's")
-        result = over_rows(lambda block: predict_block(block, model.settings, scale == "link"), rows, solution, codes)
-        if isinstance(result, np.ndarray) and solution.gaps is not None:
-            self._close_limits(result, rows, codes, scale == "link")
-        return result
-
-    def _close_limits(self, result: np.ndarray, rows: Problem, codes: np.ndarray | None, on_link_scale: bool) -> None:
-        """Fill in the predictions of members that separate along several directions."""
-        family, gaps = self._static.settings.family, self._solution.gaps
-        assert gaps is not None
-        for index in map(tuple, np.argwhere(free_directions(gaps).sum(-1) > 1)):
-            member = self
-            for i in index:
-                member = member[i]
-            own = np.arange(rows.X.shape[-2]) if codes is None else np.flatnonzero(codes == index[0])
-            out = result if codes is not None else result[index]
-            part = (take_members(rows, index[0]) if index else rows).rows(own)
-            for at in np.ndindex(out.shape[:-1]):
-                one = take_members(part, at[0]) if at else part
-                found, limits = open_limits(one.X, member._solution, member._data, self._static.settings)
-                if not on_link_scale:
-                    limits = np.where(np.isnan(limits), np.nan, np.where(limits == family.ends[0], *family.means))
-                out[at][own[found]] = limits if one.offset is None else limits + 0 * one.offset[found]
+        model = self._static
+        rows = read_new_rows(new, offset, by, model.labels, self._unchecked_data.offset is not None, model.groups)
+        return predict_new(self, rows, scale == "link")
 
     # Output
 

@@ -1,15 +1,22 @@
 """Predictions: finite wherever the data determine them, the limit under separation, and otherwise NaN."""
 
+from functools import reduce
+from operator import getitem
+
 import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
+from jaxstat.data.new_rows import NewRows
 from jaxstat.engine.cone import limits_in_cone
+from jaxstat.engine.gaps import free_directions
 from jaxstat.engine.implicit import withhold
 from jaxstat.engine.predictor import centred_rows, limits_at, product
-from jaxstat.engine.problem import Problem, Settings, Solution
-from jaxstat.errors import Status
-from jaxstat.results.rows import Block, at_estimate, finite_part
+from jaxstat.engine.problem import Problem, Settings
+from jaxstat.errors import DataError, Status
+from jaxstat.families import GLMFamily
+from jaxstat.results.members import FitMembers
+from jaxstat.results.rows import Block, at_estimate, finite_part, over_rows, take_members
 
 
 def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Array:
@@ -38,15 +45,44 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     family = settings.family
     mean = family.mean(xp.where(unknown | infinite, family.harmless_eta, eta)).value
     if solution.gaps is not None and family.can_separate:
-        mean = xp.where(infinite, xp.where(limit == family.ends[0], *family.means), mean)
-    return withhold(mean, unknown)
+        mean = xp.where(infinite, _limiting_mean(family, limit), mean)
+    # The second term gives `withhold` a route to the data of a member that failed.
+    return withhold(mean + 0 * solution.coef[..., :1], unknown)
 
 
-def open_limits(X: np.ndarray, solution: Solution, data: Problem, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    """For one member that separates along several directions: the new rows that diverge, and their limits."""
-    assert solution.gaps is not None
-    X, sizes = finite_part(X.astype(settings.dtype))
-    rows = np.flatnonzero(limits_at(X, solution, settings.intercept)[1] & np.isfinite(sizes))
-    targets, which = np.unique(centred_rows(X[rows], solution.shift, settings.intercept), axis=0, return_inverse=True)
-    member = jax.tree.map(lambda field: field[None], solution)
-    return rows, limits_in_cone(settings, data.astype(settings.dtype), member, targets[None])[0, which]
+def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
+    settings, solution, codes = fit._static.settings, fit._solution, new.codes
+    rows = Problem(new.X, None, offset=new.offset)
+    sizes = {len(field) for field, own in zip(rows, rows.batched, strict=True) if own}
+    if sizes and (codes is not None or (solution.coef.ndim > 1 and sizes - {1, len(fit)})):
+        raise DataError("the batch axis of the new rows does not match the fit's")
+    result = over_rows(lambda block: predict_block(block, settings, on_link_scale), rows, solution, codes)
+    if solution.gaps is None or not isinstance(result, np.ndarray):
+        return result
+
+    # Where several directions separate a member's rows, the limits need its data.
+    for index in map(tuple, np.argwhere(free_directions(solution.gaps).sum(-1) > 1)):
+        member = reduce(getitem, index, fit)
+        own = np.arange(new.X.shape[-2]) if codes is None else np.flatnonzero(codes == index[0])
+        values = result[index] if codes is None else result
+        part = (take_members(rows, index[0]) if index else rows).rows(own)
+        for at in np.ndindex(values.shape[:-1]):
+            found, limits = _limits(member, take_members(part, at[0]) if at else part)
+            values[at][own[found]] = limits if on_link_scale else _limiting_mean(settings.family, limits)
+    return result
+
+
+def _limits(member: FitMembers, rows: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The new rows whose predictors diverge, and their limits."""
+    settings, solution = member._static.settings, member._solution
+    X, sizes = finite_part(rows.X.astype(settings.dtype))
+    complete = np.isfinite(sizes + (0 if rows.offset is None else rows.offset))
+    found = np.flatnonzero(limits_at(X, solution, settings.intercept)[1] & complete)
+    targets, which = np.unique(centred_rows(X[found], solution.shift, settings.intercept), axis=0, return_inverse=True)
+    batch = jax.tree.map(lambda field: field[None], solution)
+    return found, limits_in_cone(settings, member._data.astype(settings.dtype), batch, targets[None])[0, which]
+
+
+def _limiting_mean(family: GLMFamily, limit: Array) -> Array:
+    xp = namespace(limit)
+    return xp.where(xp.isnan(limit), limit, xp.where(limit == family.ends[0], *family.means)).astype(limit.dtype)
