@@ -47,7 +47,7 @@ def bootstrap(
         solution = fit_batch(settings, Members(len(replicates), lambda index: scheme.load(replicates[index])))
         if statistic is None:
             missing, fill = missing_coefficients(solution, _pinned(fit), settings.intercept)
-            values = np.where(missing, fill, recentre(solution.coef, -solution.shift))
+            values: Array = np.where(missing, fill, recentre(solution.coef, -solution.shift))
         else:
             values = _apply(statistic, estimate.shape, fit, scheme, solution, replicates)
         return values, solution.status.astype(np.int32)
