@@ -122,7 +122,10 @@ def _executable(function: Callable[..., Any], static: Hashable, structure: Any, 
 def rowwise(function: Callable[..., tuple[Array, ...]], static: Hashable, *arrays: Array) -> tuple[Array, ...]:
     """Apply an elementwise JAX function, `function(static, *arrays)`, and answer in the arrays' own kind."""
     if namespace(*arrays) is jnp:
-        return function(static, *jnp.broadcast_arrays(*arrays))
+        shape = jnp.broadcast_shapes(*map(jnp.shape, arrays))
+        first = jnp.broadcast_to(arrays[0], shape)
+        results = function(static, first, *(jnp.asarray(array, first.dtype) for array in arrays[1:]))
+        return tuple(jnp.broadcast_to(result, shape) for result in results)
     shape = np.broadcast(*arrays).shape
     flat = [(array if array.shape == shape else np.broadcast_to(array, shape)).reshape(-1) for array in arrays]
     pieces: list[np.ndarray] = []

@@ -1,9 +1,11 @@
 import pickle
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 from support import close, quietly, sample
 
 import jaxstat as js
@@ -134,3 +136,66 @@ def test_a_rare_dummy_that_separates_in_a_resample_is_never_finite():
         boot = js.bootstrap(js.glm(X, y, family="binomial"), 130, seed=0)
     lost = np.array([boot.freq(i)[0] == 0 for i in range(130)])
     assert lost.any() and (boot.draws[lost, -1] == -np.inf).all() and np.isfinite(boot.draws[~lost]).all()
+
+
+def test_each_kind_estimates_the_variance_that_theory_gives_it():
+    rng = np.random.default_rng(0)
+    firm = np.arange(600) // 5
+    d = dict(firm=firm, x=rng.normal(size=120)[firm], w=rng.uniform(1, 4, 600), n=rng.integers(1, 3, 600))
+    d["y"] = rng.normal(size=120)[firm] + d["x"] * rng.normal(size=600)
+    plain, robust, clustered = (
+        js.lm("y ~ x", d, weights="w", freq="n", **o) for o in ({}, dict(cov="HC0"), dict(cluster="firm"))
+    )
+    for kind in ("residual", "wild", "bayesian"):
+        close(js.bootstrap(plain, 3000, seed=1, kind=kind).se, (plain if kind == "residual" else robust).se, 0.05)
+    for kind in ("pairs", "wild", "bayesian"):
+        close(js.bootstrap(clustered, 3000, seed=1, kind=kind).se, clustered.se, 0.08)
+    close(js.bootstrap(plain, 9, seed=1, cluster="firm").draws, js.bootstrap(clustered, 9, seed=1).draws)
+    with pytest.raises(js.DataError, match="clusters need"):
+        js.bootstrap(clustered, kind="residual")
+
+
+@pytest.mark.parametrize("kind", ["pairs", "bayesian"])
+def test_strata_keep_their_size(kind):
+    d = js.datasets.investment().assign(late=lambda d: d.year > 1940)
+    for options in ({}, dict(cluster="year")):
+        counts = js.bootstrap(js.lm("invest ~ value", d), 5, seed=0, kind=kind, strata="late", **options).freq(3)
+        close(counts[d.late].sum(), d.late.sum())
+        assert counts.std() > 0
+    with pytest.raises(js.DataError, match="more than one of the strata"):
+        js.bootstrap(js.lm("invest ~ value", d), cluster="firm", strata="late")
+
+
+def test_a_cluster_drawn_twice_counts_as_two():
+    d = js.datasets.investment()
+    boot = js.bootstrap(js.lm("invest ~ value", d, cluster="firm"), 4, seed=0, statistic=lambda f: f.se)
+    counts = js.bootstrap(js.lm("invest ~ value", d, cluster="firm"), 4, seed=0).freq(2)
+    drawn = d.loc[d.index.repeat(counts)]
+    close(
+        boot.draws[2],
+        js.lm("invest ~ value", drawn, cluster=drawn.firm + drawn.groupby(level=0).cumcount().astype(str)).se,
+    )
+
+
+@pytest.mark.parametrize("n", [40, 2500])
+def test_bca_and_studentized_limits(n):
+    y = np.random.default_rng(0).exponential(size=n) ** 2
+    fit = js.lm("y ~ 1", dict(y=y))
+    boot = js.bootstrap(fit, 400, seed=0)
+    given = SimpleNamespace(bootstrap_distribution=boot.draws[:, 0].copy())
+    theirs = stats.bootstrap(
+        (y,), np.mean, n_resamples=0, confidence_level=0.9, bootstrap_result=given
+    ).confidence_interval
+    close(boot.confint(0.9, "bca")[0], theirs, 1e-7 if n == 40 else 2e-3)
+    pivots = [(boot.draws[i, 0] - y.mean()) / stats.sem(np.repeat(y, boot.freq(i))) for i in range(400)]
+    close(boot.confint(0.9, "studentized")[0], y.mean() - fit.se[0] * np.quantile(pivots, [0.95, 0.05]))
+
+
+def test_bootstrap_limits_cover_at_their_level():
+    rng = np.random.default_rng(0)
+    hits = []
+    for seed in range(150):
+        boot = js.bootstrap(js.lm("y ~ 1", dict(y=rng.gamma(4, size=200))), 256, seed=seed)
+        limits = np.concatenate([boot.confint(0.8, method) for method in ("percentile", "basic", "bca", "studentized")])
+        hits.append((limits[:, 0] < 4) & (limits[:, 1] > 4))
+    close(np.mean(hits, 0), 0.8, 0, 3 * np.sqrt(0.16 / 150))

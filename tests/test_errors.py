@@ -66,6 +66,16 @@ BAD_CALLS = {
     "weights='w' names a column": lambda: js.lm(X, y, weights="w"),
     "give the response once": lambda: js.lm("count ~ dose", d, y=y),
     "needs data": lambda: js.lm("count ~ dose"),
+    r"write \*\* for a power": lambda: js.lm("count ~ I(w^2)", d),
+    "arithmetic must be inside": lambda: js.lm("count / w ~ dose", d),
+    "column named '1'": lambda: js.lm("count ~ .", {"count": y, 0: x, 1: x**2}),
+    r"'a b' holds numbers as text.*C\(`a b`\)": lambda: js.lm("y ~ Q('a b')", {"y": y, "a b": ["1,5", "2,5"] * 3}),
+    "'mass' holds a different value in most rows": lambda: js.lm(
+        "y ~ mass", dict(y=range(30), mass=[f"{i} kg" for i in range(30)])
+    ),
+    "has the value 'n/a'": lambda: js.glm(x, ["1", "n/a"] * 3, family="binomial"),
+    r"y\['a'\] and the frame have different": lambda: js.lm("~ dose", d, y={"a": d["count"][::-1]}),
+    "'dose' must hold numbers": lambda: js.lm("count ~ dose", d).predict(dict(dose=pd.Timestamp("2025-01-01"))),
     "cannot be read": lambda: js.lm("count ~ dose +* (", d),
     "pass it as offset=": lambda: poisson("count ~ offset(dose)", d),
     "no columns": lambda: js.lm("count ~ 0", d),

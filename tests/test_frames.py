@@ -1,5 +1,7 @@
 import datetime
 import io
+import math
+import pickle
 from decimal import Decimal
 
 import formulaic
@@ -236,3 +238,58 @@ def test_numbers_and_dates_read_as_text_are_refused_unless_declared_a_factor(val
 
 def test_ranges_are_levels():
     assert len(js.lm("y ~ age", dict(age=["18-24", "25-34", "65+", "<18"] * 2, y=np.arange(8))).coef) == 4
+
+
+@pytest.mark.parametrize(
+    ("term", "values"),
+    [
+        ("I((k > 1) + (k > 2))", lambda d: d.k - 1),
+        ("I((big * 10**8) ** 2 * ((k > 1) & flag))", lambda d: (d.big * 1e8) ** 2 * ((d.k > 1) & d.flag)),
+        ("g.map({'a': 1, 'b': 2, 'c': 5})", lambda d: d.g.map({"a": 1, "b": 2, "c": 5})),
+        ("I(g > 'a')", lambda d: d.g != "a"),
+        ("I(`a b` - a_b)", lambda d: d.x - d.big),
+        ("np.log(Q('class'))", lambda d: np.log(d.big)),
+        ("scale(scale)", lambda d: (d.x - d.x.mean()) / d.x.std()),
+    ],
+)
+def test_expressions_mean_what_they_say(d, term, values):
+    d = d.assign(**{"a b": d.x, "a_b": d.big, "class": d.big, "scale": d.x})
+    same_fit(js.lm(f"y ~ {term}", d), js.lm("y ~ n", d.assign(n=values(d))))
+
+
+def test_names_that_differ_only_in_punctuation_keep_their_own_transforms(d):
+    renamed = d.rename(columns={"x": "cost $", "big": "cost %"})
+    same_fit(js.lm("y ~ scale(`cost $`) + scale(`cost %`)", renamed), js.lm("y ~ scale(x) + scale(big)", d))
+
+
+@pytest.mark.parametrize(
+    "term", ["I(x - x.mean())", "I(x > np.median(x))", "I(day - day.min())", "C(pd.qcut(x, 3, labels=False))"]
+)
+def test_a_term_that_pools_the_rows_cannot_predict(d, term):
+    with pytest.raises(js.DataError, match="depends on all the rows"):
+        js.lm(f"y ~ {term}", d).predict(d[:2])
+
+
+def test_a_row_of_weight_zero_teaches_the_coding_nothing(d):
+    weights = (d.g != "a") * 1.0
+    d.loc[d.g == "a", "x"] = -9999
+    fit, rest = js.lm("y ~ center(log(x)) + g", d, weights=weights), js.lm("y ~ center(log(x)) + g", d[d.g != "a"])
+    assert fit.names == rest.names
+    same_fit(fit, rest)
+
+
+def test_a_response_that_lacks_the_reference_level_does_not_rename_its_contrasts(d):
+    with pytest.warns(js.FitWarning):
+        fit = js.lm("y + other ~ g + x", d.assign(other=d.y.mask(d.g == "a")))
+    assert fit.estimated.tolist() == [[True] * 4, [False, False, False, True]]
+    assert fit[fit.status > 1].table().empty and "0 members" in str(fit[fit.status > 1])
+
+
+def test_an_array_of_dates_counts_days(d):
+    close(js.lm(d[["day"]].to_numpy().astype("M8[ns]"), d.y).coef, js.lm("y ~ day", d).coef)
+
+
+def test_a_stored_fit_keeps_its_modules_and_no_unused_column(d):
+    stored = pickle.dumps(js.lm("y ~ I(x * math.pi)", d.assign(private="never read")))
+    assert b"never read" not in stored and b"private" not in stored
+    close(pickle.loads(stored).predict(d), js.lm(d.x * math.pi, d.y).fitted)

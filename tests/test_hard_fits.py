@@ -218,3 +218,51 @@ def test_start_values_and_the_iteration_limit():
     assert js.glm(X, y, family="poisson", start=peer.params).n_iter == 1
     with pytest.raises(js.ConvergenceError, match="max_iter"):
         js.glm(X, y, family="poisson", max_iter=1)
+
+
+x10, y10 = np.array([-2, -1, -0.5, 0, 0.5, 1, 2, -1.5, 1.5, 0.2]), np.array([0, 0, 1, 0, 1, 1, 1, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("link", "far"), [("logit", 16), ("logit", 24), ("logit", 200), ("probit", 7), ("probit", 12.5)]
+)
+def test_a_coefficient_that_rests_on_well_predicted_rows_alone(link, far):
+    fit = ROUTES["frame"](
+        np.c_[np.r_[x10, -far, far], np.r_[0 * x10, 1, 1]], np.r_[y10, 0, 1], family="binomial", link=link
+    )
+    # By symmetry, the two rows' predictors are opposite.
+    rest = ROUTES["frame"](x10, y10, family="binomial", link=link)
+    close(fit.coef, [*rest.coef, -rest.coef[0]], 1e-6)
+
+
+@pytest.mark.parametrize("outlier", [1e7, 999_999_999, 1e12])
+def test_an_outlier_on_its_own_side_changes_nothing(outlier):
+    fit = ROUTES["frame"](np.r_[x10, outlier], np.r_[y10, 1], family="binomial")
+    same_fit(fit, ROUTES["frame"](x10, y10, family="binomial"), ("coef", "se", "status"))
+
+
+def test_offsets_that_disagree_wildly_with_the_counts():
+    close(js.glm("c ~ 1", dict(c=[3, 5, 4]), family="poisson", offset=[0, 1000, 2000]).coef, np.log(12) - 2000)
+
+
+def test_a_mean_near_the_edge_is_not_on_it_and_one_pinned_there_is_harmless():
+    group = np.repeat([0, 1], 3)
+    fit = ROUTES["frame"](group, np.array([0, 1, 2, 1e7, 1e7, 1e7]), family="poisson", link="identity")
+    close([fit.coef[0], fit.se[0]], [1, 3**-0.5], 1e-4)
+    close(js.glm("y ~ 0 + x", dict(x=range(5), y=[0, 1, 3, 2, 5]), family="poisson", link="identity").coef, 1.1)
+    with pytest.warns(js.FitWarning, match="edge"):
+        close(ROUTES["frame"](group, 0 * group, family="poisson", link="identity").coef, 0, atol=1e-9)
+
+
+def test_a_fit_is_never_worse_than_the_constant_model():
+    y = np.array([-45, -47, 6, 5, -1, 7, 11, -4, 6, 7, -8, 4, 10, 46, 36, 53, 44, 51, 58, 52]) / 100
+    t = np.linspace(0, 1, 20)
+    best = optimize.least_squares(lambda b: y - 1 / (b[0] + b[1] * t), [8, -4], xtol=1e-15, ftol=1e-15, gtol=1e-15)
+    close(ROUTES["frame"](t, y, link="inverse").coef, best.x, 1e-6)
+
+
+def test_firth_on_wide_separated_data():
+    X = np.random.default_rng(1).normal(size=(1500, 60))
+    fit = ROUTES["frame"](X, X[:, 0] + X[:, 1] > 0, family="binomial", firth=True)
+    leverage = fit.fitted * (1 - fit.fitted) * ((with_ones(X) @ fit.cov) * with_ones(X)).sum(1)
+    close(with_ones(X).T @ (fit.residuals() + leverage * (0.5 - fit.fitted)), 0, atol=1e-7)

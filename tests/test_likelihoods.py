@@ -40,7 +40,7 @@ def test_binomial_derivatives_are_right_in_the_tails(link, y):
     points = np.array([0, 1e-9, 0.3, 2.2, 2.4, 5, 7, 11.9, 12.1, 20, 26.6, 36, 40, 300])
     points = np.r_[points, -points, [-1e4, 1e4] if link == "probit" else []]
     points = points[points <= 7] if (link, y) == ("cloglog", 1) else points
-    value, score, bend = get_family("binomial", link).value_and_derivatives(points, np.full(len(points), float(y)))
+    value, (score,), ((bend,),) = get_family("binomial", link).terms(points, np.full(len(points), float(y)))
     with mp.workdps(200):
         exact = np.array([[float(d) for d in mp.diffs(EXACT[link, y], mp.mpf(e), 2)] for e in points])
     close(np.c_[value, score, -bend], exact, rtol=2e-10, atol=1e-300)

@@ -130,8 +130,12 @@ def test_rows_and_members_without_estimates_spoil_no_derivative():
 def test_the_derivative_in_a_frequency_of_zero():
     X, y = sample("gaussian", "identity", n=15)
     freq = np.r_[0.0, np.ones(14)]
-    gradient = jax.jit(jax.grad(lambda freq: js.lm(X, y, freq=freq).se[1]))(freq)
-    close(gradient[0], (js.lm(X, y, freq=np.r_[1e-7, freq[1:]]).se[1] - js.lm(X, y, freq=freq).se[1]) / 1e-7, 1e-5)
+
+    def results(freq):
+        fit = js.glm(X, y, family="gamma", freq=freq)
+        return jnp.stack([fit.se[1], fit.deviance, fit.loglik, fit.null_deviance])
+
+    close(jax.jit(jax.jacrev(results))(freq)[:, 0], (results(np.r_[1e-7, freq[1:]]) - results(freq)) / 1e-7, 1e-4)
 
 
 def test_a_tall_fit_inside_jit():

@@ -41,7 +41,7 @@ def as_numbers(values: Any, name: str) -> Array:
 
     if np.ndim(values) == 1:
         return read_column(values, name).numbers()
-    array = np.asarray(values, object)
+    array = values if isinstance(values, np.ndarray) else np.asarray(values, object)
     return read_column(array.ravel(), name).numbers().reshape(array.shape)
 
 

@@ -2,18 +2,35 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from formulaic import ModelSpec
 from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.parser.types import Factor
 
+from jaxstat.data.expressions import read_expression
 from jaxstat.data.formula import Side
 from jaxstat.data.frames import Frame
 from jaxstat.data.limits import check_design_size
 from jaxstat.data.materialize import Materializer, check_levels
 from jaxstat.errors import DataError
+
+
+class Scope(dict):
+    """What a formula takes from its caller. Modules are stored by name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        modules = {key: value.__name__ for key, value in self.items() if isinstance(value, ModuleType)}
+        return _restore_scope, ({key: value for key, value in self.items() if key not in modules}, modules)
+
+
+def _restore_scope(values: dict[str, Any], modules: dict[str, str]) -> Scope:
+    return Scope(values | {key: import_module(name) for key, name in modules.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +44,17 @@ class Coding:
     context: Mapping[str, Any]
     in_days: tuple[str, ...]
     """The terms that are dates or durations."""
+    times: tuple[str, ...]
+    """The columns that are."""
 
     def design(self, frame: Frame) -> np.ndarray:
         """`(n, q)`, without the intercept's column. A row with a missing value is NaN."""
+        for name in self.columns:
+            column = frame[name]
+            if column.is_time != (name in self.times) and not (column.is_categorical or column.missing.all()):
+                raise DataError(
+                    f"'{name}' must hold {'dates or durations' if name in self.times else 'numbers'}, as it did in the fit"
+                )
         if self.spec is None:
             return frame.matrix(self.columns).T
         complete = _complete(frame, self.columns, None)
@@ -39,21 +64,56 @@ class Coding:
 
 
 def learn_coding(
-    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray | None
+    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray | None, weightless: np.ndarray | None = None
 ) -> tuple[Coding, np.ndarray]:
-    """The coding and the design. Levels and transforms are learnt from the rows that are complete and `usable`."""
+    """The coding and the design. Levels and transforms are learnt from complete, `usable` rows that have weight."""
     columns, context = side.resolve(frame, scope)
     if side.plain is not None and not any(frame[name].is_categorical for name in columns):
         check_design_size(len(frame), dict.fromkeys(columns, 1))
         in_days = tuple(name for name in columns if frame[name].is_time)
-        coding = Coding(("Intercept",) * side.intercept + side.plain, side.intercept, side.plain, None, {}, in_days)
+        coding = Coding(
+            ("Intercept",) * side.intercept + side.plain, side.intercept, side.plain, None, {}, in_days, in_days
+        )
         return coding, coding.design(frame)
     complete = _complete(frame, columns, usable)
     if not complete.any():
         raise no_rows_error({name: frame[name].missing for name in columns})
-    matrix, spec, in_days = _materialize(side.terms, frame, columns, context, complete)
-    coding = Coding(tuple(spec.column_names), side.intercept, columns, spec, context, in_days)
-    return coding, matrix[int(side.intercept) :].T
+    idle = complete & (weightless is not None and weightless)
+    idle &= (complete & ~idle).any()
+    matrix, spec, in_days = _materialize(side.terms, frame, columns, context, complete & ~idle)
+    times = tuple(name for name in columns if frame[name].is_time)
+    coding = Coding(tuple(spec.column_names), side.intercept, columns, spec, Scope(context), in_days, times)
+    design = matrix[int(side.intercept) :].T
+    if idle.any():
+        # Rows of weight zero get fitted values if the coding can reach them all. If not, they count as missing.
+        with suppress(DataError):
+            design[idle] = _materialize(spec, frame, columns, context, idle)[0][int(side.intercept) :].T[idle]
+    return coding, design
+
+
+def check_rowwise(coding: Coding, frame: Frame, design: np.ndarray, rows: np.ndarray | None) -> None:
+    """Refuse to code new rows if a term gives the fit's own `rows` other values when they stand alone."""
+    assert coding.spec is not None
+    complete = np.flatnonzero(np.isfinite(design).all(-1))
+    for term, indices in coding.spec.term_indices.items():
+        if any(
+            factor.eval_method is Factor.EvalMethod.PYTHON and read_expression(factor.expr).may_pool
+            for factor in term.factors
+        ):
+            columns = np.array(indices) - coding.intercept
+            order = complete[np.argsort(design[complete][:, columns] @ np.arange(1.0, len(columns) + 1))]
+            for probe in (order[-3:], order[:3]):
+                try:
+                    alone = coding.design(frame.rows(probe if rows is None else rows[probe], coding.columns))[
+                        :, columns
+                    ]
+                except DataError:
+                    alone = np.nan
+                if not np.allclose(alone, design[probe][:, columns], 1e-9, 0):
+                    raise DataError(
+                        f"the term '{term}' depends on all the rows at once, so it would mean something else on new "
+                        "ones. Use center(), scale() or bs(), which remember the fit's values, or make it a column"
+                    )
 
 
 def no_rows_error(missing: Mapping[str, np.ndarray]) -> DataError:
@@ -90,7 +150,7 @@ def _materialize(
         raise DataError(str(cause if isinstance(cause, DataError) else error)) from error
     matrix, spec = built.__wrapped__, built.model_spec
     for expr, found in materializer.found_levels.items():
-        check_levels(expr, found, spec.encoder_state[expr][1]["categories"])
+        check_levels(expr, found, spec.encoder_state[expr][1].get("categories", found))
     if faults and np.isnan(matrix).any():
         _refuse_undefined(matrix, spec, frame, columns, complete)
     matrix[:, materializer.absent] = np.nan

@@ -1,19 +1,22 @@
 """One column of any library or type, in one of a few plain forms."""
 
 import re
+from numbers import Real
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 
+from jaxstat.data.limits import MAX_COLUMNS
 from jaxstat.errors import DataError
 
 _NUMBER = re.compile(
-    r"[<>~]?\s*\(?[-+\u2212]?\s*[$€£¥]?\s*[-+\u2212]?(\d[\d.,'\u2019\s]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£¥]?\)?-?"
+    r"[<>~]?\s*\(?[-+\u2212]?\s*([A-Z]{0,2}[$£¥\u20a0-\u20bf])?\s*[-+\u2212]?(\d[\d.,'\u2019\s]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£¥]?\)?-?"
 )
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T]\d.*)?")
-_MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>"})
+_DIGIT = re.compile(r"\d")
+MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>"})
 _DAY = np.timedelta64(1, "D")
 
 
@@ -60,11 +63,18 @@ class Column(NamedTuple):
         ):
             matches = np.array([pattern.fullmatch(level) is not None for level in levels], bool)
             if matches.any() and (2 * matches.sum() >= len(levels) or 2 * counts[matches].sum() >= counts.sum()):
-                shown = ", ".join(map(repr, [*levels[matches][:2], *levels[~matches][:2]]))
-                raise DataError(
-                    f"column '{self.name}' holds {kind} as text ({shown}). {advice} (check the decimal and thousands "
-                    f"marks and the missing-value codes when reading), or write C({self.name}) if it is a factor"
-                )
+                self._refuse(kind, [*levels[matches][:2], *levels[~matches][:2]], advice)
+        # Measurements with units, times of day and dates in words have digits, and hardly repeat.
+        distinct = max(20, counts.sum() / 2) < len(levels) and len(self.values.categories) <= MAX_COLUMNS
+        if distinct and all(_DIGIT.search(level) for level in levels[:20]):
+            self._refuse("a different value in most rows,", list(levels[:3]), "Convert it to numbers or dates")
+
+    def _refuse(self, kind: str, examples: list[str], advice: str) -> None:
+        written = self.name if self.name.isidentifier() else f"`{self.name}`"
+        raise DataError(
+            f"column '{self.name}' holds {kind} as text ({', '.join(map(repr, examples))}). {advice} (check the decimal "
+            f"and thousands marks and the missing-value codes when reading), or write C({written}) if it is a factor"
+        )
 
 
 def days(values: Any) -> np.ndarray:
@@ -75,6 +85,15 @@ def days(values: Any) -> np.ndarray:
 
 
 def read_column(values: Any, name: str) -> Column:
+    try:
+        return _read(values, name)
+    except DataError:
+        raise
+    except (ValueError, TypeError, nw.exceptions.NarwhalsError) as error:
+        raise DataError(f"'{name}' cannot be read as numbers, dates or text: {error}") from error
+
+
+def _read(values: Any, name: str) -> Column:
     if not isinstance(values, (pd.Series, pd.Index, np.ndarray, list, tuple, range)):
         series = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(series, nw.Series):
@@ -128,6 +147,8 @@ def _from_numpy(array: np.ndarray, name: str) -> Column:
     kind = array.dtype.kind
     if kind in "biu":
         return Column(name, array, np.zeros(len(array), bool))
+    if kind == "m" and np.datetime_data(array.dtype)[0] in ("Y", "M"):
+        raise DataError(f"'{name}' counts months or years, which are no fixed number of days; convert it to numbers")
     if kind in "fmM":
         return Column(name, array, np.isnan(array))
     if kind == "c":
@@ -135,6 +156,8 @@ def _from_numpy(array: np.ndarray, name: str) -> Column:
     missing = pd.isna(array)
     present = array[~missing]
     content = pd.api.types.infer_dtype(present) if len(present) else "floating"
+    if content.startswith("mixed") and all(isinstance(value, (Real, np.bool_)) for value in present):
+        content = "floating"
     if content in ("boolean", "integer", "floating", "mixed-integer-float", "decimal"):
         exact = np.array(present.tolist()) if content in ("boolean", "integer") else present
         exact = exact.astype(np.float64) if exact.dtype == object else exact
@@ -155,7 +178,7 @@ def _from_text(values: Any, name: str) -> Column:
     except TypeError as error:
         raise DataError(f"'{name}' holds lists or other nested values") from error
     raw = [str(value) for value in found.tolist()]
-    stripped = ["" if text != text.strip() and text.strip() in _MISSING_MARKS else text.strip() for text in raw]
+    stripped = ["" if text != text.strip() and text.strip() in MISSING_MARKS else text.strip() for text in raw]
     levels = sorted(set(stripped) - {""})
     place = {level: index for index, level in enumerate(levels)}
     codes = np.array([*(place.get(text, -1) for text in stripped), -1])[codes]

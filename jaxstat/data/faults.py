@@ -5,16 +5,14 @@ import numpy as np
 from jaxstat.data.inputs import Labels
 from jaxstat.engine.problem import Problem, design_row_sizes
 from jaxstat.errors import DataError
-from jaxstat.families import GLMFamily
+from jaxstat.families import RowFamily
 
 
 @np.errstate(all="ignore")
-def raise_first_fault(problem: Problem, labels: Labels, family: GLMFamily) -> None:
+def raise_first_fault(problem: Problem, labels: Labels, family: RowFamily) -> None:
     """Raise for a bad value, or for want of rows, among the unbatched fields that `problem` has."""
     columns = dict(labels.options)
-    vectors = {
-        name: values for name, values in zip(Problem._fields[1:-1], problem[1:-1], strict=True) if values is not None
-    }
+    vectors = problem.for_engine().vectors
     titles = {name: f"{name} '{columns[name]}'" if name in columns else name for name in vectors}
     titles["y"] = f"the response '{labels.response}'"
     sizes = dict(vectors)
@@ -40,10 +38,8 @@ def raise_first_fault(problem: Problem, labels: Labels, family: GLMFamily) -> No
         raise DataError(f"column '{name}' is infinite in row {row}")
     if problem.y is not None:
         trials = vectors.get("trials", 1)
-        outside = np.where(
-            trials == 0, present & (problem.y != 0), counted & ~family.distribution.admits(problem.y / trials)
-        )
-        refuse("y", outside, f"{family.distribution.requirement} for the {family.name} family")
+        outside = np.where(trials == 0, present & (problem.y != 0), counted & ~family.admits(problem.y / trials))
+        refuse("y", outside, f"{family.requirement} for the {family.name} family")
     if not counted.any():
         empty = [titles[name] for name, values in vectors.items() if np.isnan(values).all()]
         if problem.X is not None:

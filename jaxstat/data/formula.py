@@ -1,7 +1,7 @@
 """Parsing a formula, and finding the columns and the caller's names that it uses."""
 
-import ast
 import builtins
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,10 +11,14 @@ from formulaic import Formula, SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
-from formulaic.utils.code import sanitize_variable_names
 
+from jaxstat.data.expressions import read_expression
 from jaxstat.data.frames import Frame
 from jaxstat.errors import DataError
+
+_ENCLOSED = re.compile(r"`[^`]*`|(?<=[\w\]])\([^()]*\)|\{[^{}]*\}")
+_COLOUR = re.compile("\x1b\\[[0-9;]*m")
+_HINTS = {"offset": "; pass it as offset=", "cbind": "; write the successes left of '~', and pass trials="}
 
 
 class Side(NamedTuple):
@@ -43,8 +47,7 @@ class Side(NamedTuple):
                 if hasattr(scope[name], "__len__") and np.shape(scope[name])[:1] == (len(frame),):
                     raise DataError(f"{frame.absence(name)} A variable with a value for each row belongs in the data")
             elif name in self.functions and not hasattr(builtins, name):
-                hint = "; pass it as offset=" if name == "offset" else ""
-                raise DataError(f"the formula calls '{name}', which is not defined{hint}")
+                raise DataError(f"the formula calls '{name}', which is not defined{_HINTS.get(name, '')}")
             elif not hasattr(builtins, name):
                 raise frame.absence(name)
         return tuple(columns), context
@@ -57,10 +60,19 @@ def parse(formula: str, available: list[str]) -> tuple[tuple[Side, ...], Side]:
 
 @lru_cache(maxsize=256)
 def _parse(formula: str, available: tuple[str, ...]) -> tuple[tuple[Side, ...], Side]:
+    bare = formula.partition("~")[0] * ("~" in formula)
+    while (shorter := _ENCLOSED.sub("", bare)) != bare:
+        bare = shorter
+    if set(bare) & set("-*/:^"):
+        raise DataError(
+            f"left of '~' in {formula!r}, arithmetic must be inside I(...); '+' separates several responses"
+        )
+    if "`1`" in formula or ("1" in available and re.search(r"(?<![\w.)`])\.(?![\w.])", formula)):
+        raise DataError("a column named '1' would be read as the intercept; rename it, or write Q('1')")
     try:
         parsed: Any = Formula.from_spec(formula, context={"__formulaic_variables_available__": list(available)})
     except (FormulaicError, SyntaxError) as error:
-        raise DataError(f"the formula {formula!r} cannot be read: {error}") from error
+        raise DataError(f"the formula {formula!r} cannot be read: {_COLOUR.sub('', str(error))}") from error
     left, right = (getattr(parsed, "lhs", SimpleFormula([])), getattr(parsed, "rhs", parsed))
     if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
         raise DataError(f"the formula {formula!r} has several parts; '|' is not supported")
@@ -73,23 +85,10 @@ def _side(terms: SimpleFormula) -> Side:
         if factor.eval_method is Factor.EvalMethod.LOOKUP:
             lookups.append(factor.expr)
         elif factor.eval_method is Factor.EvalMethod.PYTHON:
-            read, called = _names(factor.expr)
-            values += read
-            functions += called
+            expression = read_expression(factor.expr)
+            values += expression.values
+            functions += expression.functions
     others = [term for term in terms if str(term) != "1" or term.degree]
     simple = all(len(term.factors) == 1 and term.factors[0].expr in lookups for term in others)
     plain = tuple(term.factors[0].expr for term in others) if simple else None
     return Side(terms, tuple(lookups), tuple(values), tuple(functions), plain, len(others) < len(terms))
-
-
-def _names(expression: str) -> tuple[list[str], list[str]]:
-    """The names that an expression reads, and those that it calls."""
-    aliases: dict[str, str] = {}
-    nodes = list(ast.walk(ast.parse(sanitize_variable_names(expression, {}, aliases), mode="eval")))
-    calls = [(node.func, node.args) for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    names = [node for node in nodes if isinstance(node, ast.Name) and all(node is not func for func, _ in calls)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    quoted = [str(a.value) for func, args in calls if func.id == "Q" for a in args if isinstance(a, ast.Constant)]
-    read = [aliases.get(node.id, node.id) for node in names if node.id not in bound]
-    return read + quoted, [func.id for func, _ in calls]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import narwhals as nw
@@ -47,6 +48,40 @@ class Frame:
             self._columns[name] = self._read(name)
         return self._columns[name]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A stored result holds the columns that its model read, and none of the others."""
+        return {
+            **self.__dict__,
+            "_native": None,
+            "names": list(self._columns),
+            "_keys": {name: name for name in self._columns},
+        }
+
+    def snapshot(self) -> "Frame":
+        """For a result to keep: the columns read so far are copied, and later changes to the frame do not reach it."""
+        twin = self._with(
+            {name: column._replace(values=column.values.copy()) for name, column in self._columns.items()}
+        )
+        if isinstance(self._native, (pd.DataFrame, Mapping)):
+            twin._native = (
+                self._native.copy(deep=False) if isinstance(self._native, pd.DataFrame) else dict(self._native)
+            )
+        return twin
+
+    def rows(self, index: np.ndarray, names: tuple[str, ...]) -> "Frame":
+        columns = (self[name] for name in names)
+        twin = self._with({c.name: c._replace(values=c.values[index], missing=c.missing[index]) for c in columns})
+        twin._length = len(index)
+        return twin
+
+    def replacing(self, column: Column) -> "Frame":
+        return self._with({**self._columns, column.name: column})
+
+    def _with(self, columns: dict[str, Column]) -> "Frame":
+        twin = object.__new__(Frame)
+        twin.__dict__.update(self.__dict__, _columns=columns)
+        return twin
+
     def indexes(self) -> dict[str, pd.Index]:
         """The pandas indexes behind the columns read so far."""
         if isinstance(self._native, pd.DataFrame):
@@ -60,7 +95,7 @@ class Frame:
         if len(self._keys) < len(self.names) and self.names.count(name) > 1:
             raise DataError(f"the data have more than one column named '{name}'")
         values = self._native[self._keys[name]]
-        column = read_column([values] if np.isscalar(values) else values, name)
+        column = read_column([values] if np.isscalar(values) or isinstance(values, (date, timedelta)) else values, name)
         if self._length is None:
             self._length = len(column.missing)
         if len(column.missing) != self._length:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
@@ -49,6 +50,7 @@ class Inputs(NamedTuple):
     """The fields that were built here and so cannot be changed by the caller."""
     on_device: bool
     """Whether any argument was a JAX array."""
+    frame: "Frame | None"
 
 
 def open_frame(data: Any) -> "Frame | None":
@@ -86,6 +88,8 @@ def read_inputs(
     if named and frame is None:
         raise DataError(f"{named[0][0]}={named[0][1]!r} names a column, but X is not a frame; pass an array")
     fields = {option: row_option(options[option], option, frame) for option in ROW_OPTIONS if option in options}
+    if "cluster" in options:
+        fields["cluster"] = cluster_codes(options["cluster"], frame)
 
     if is_formula:
         assert frame is not None
@@ -105,6 +109,8 @@ def read_inputs(
     for option, values in fields.items():
         fields[option] = values = namespace(values).broadcast_to(values, (n,)) if values.ndim == 0 else values
         check_rows(values, option, n)
+    if "cluster" in fields and (is_traced(fields["cluster"]) or np.isnan(fields["cluster"]).any()):
+        response = response + 0 * fields["cluster"]
     problem = align_batches(Problem(X, response, **fields))
     groups = _read_groups(options["by"], frame, problem) if "by" in options else None
     check_alignment(frame, {"X": None if frame is not None else design, "y": y, **options})
@@ -112,7 +118,7 @@ def read_inputs(
         labels = labels._replace(members=None)
     labels = labels._replace(options=named) if named else labels
     on_device = namespace(design, y, *options.values()) is not np
-    return Inputs(problem, labels, groups, ("X",) if frame is not None else (), on_device)
+    return Inputs(problem, labels, groups, ("X",) if frame is not None else (), on_device, frame)
 
 
 def row_option(value: Any, option: str, frame: "Frame | None") -> Array:
@@ -127,7 +133,11 @@ def row_option(value: Any, option: str, frame: "Frame | None") -> Array:
 
 def check_alignment(frame: "Frame | None", arguments: dict[str, Any]) -> None:
     indexes = {} if frame is None else frame.indexes()
-    indexes.update((name, values.index) for name, values in arguments.items() if is_pandas(values))
+    for name, values in arguments.items():
+        indexes.update({name: values.index} if is_pandas(values) else {})
+        if isinstance(values, Mapping) or (isinstance(values, (list, tuple)) and any(map(is_pandas, values[:1]))):
+            parts = values.items() if isinstance(values, Mapping) else enumerate(values)
+            indexes.update((f"{name}[{key!r}]", part.index) for key, part in parts if is_pandas(part))
     if len(indexes) > 1:
         from jaxstat.data.frames import check_indexes
 
@@ -168,7 +178,10 @@ def _from_formula(
                 raise no_rows_error({name: missing})
     for option, column in named:
         usable &= ~frame[column].missing if option == "by" else True
-    coding, X = learn_coding(right, frame, scope, usable)
+    weightless = np.zeros(len(frame), bool)
+    for values in (fields.get("weights"), fields.get("trials")):
+        weightless |= values is not None and not is_traced(values) and values.shape == usable.shape and values == 0
+    coding, X = learn_coding(right, frame, scope, usable, weightless if (usable & ~weightless).any() else None)
     return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
 
 
@@ -222,7 +235,7 @@ def _given_design(
     columns = tuple(name for name in frame.names if all(name != column for _, column in named))
     intercept = (intercept is None or bool(intercept)) and "Intercept" not in columns
     in_days = tuple(name for name in columns if frame[name].is_time)
-    coding = Coding(("Intercept",) * intercept + columns, intercept, columns, None, {}, in_days)
+    coding = Coding(("Intercept",) * intercept + columns, intercept, columns, None, {}, in_days, in_days)
     return coding.design(frame), labels._replace(names=coding.names, intercept=intercept, coding=coding)
 
 
@@ -238,12 +251,27 @@ def _array_names(q: int, intercept: bool) -> tuple[str, ...]:
     return ("Intercept",) * intercept + tuple(f"x{j}" for j in range(q))
 
 
-def group_column(by: Any, frame: "Frame | None") -> "Column":
+def group_column(by: Any, frame: "Frame | None", option: str = "by") -> "Column":
     from jaxstat.data.columns import read_column
 
     if is_traced(by):
-        raise DataError("by= cannot be traced")
-    return frame[by] if isinstance(by, str) and frame is not None else read_column(by, "by")
+        raise DataError(f"{option}= cannot be traced")
+    return (
+        frame[by]
+        if isinstance(by, str) and frame is not None
+        else read_column(np.asarray(by) if isinstance(by, jax.Array) else by, option)
+    )
+
+
+def cluster_codes(cluster: Any, frame: "Frame | None") -> Array:
+    """Codes from 0, as floats, with NaN where the label is missing."""
+    if is_traced(cluster):
+        labels = jax.lax.stop_gradient(cluster)
+        return jnp.where(jnp.isnan(labels), jnp.nan, jnp.unique(labels, return_inverse=True, size=len(labels))[1])
+    from jaxstat.data.frames import group_codes
+
+    codes = group_codes(group_column(cluster, frame, "cluster"))[1]
+    return np.where(codes < 0, np.nan, codes)
 
 
 def _read_groups(by: Any, frame: "Frame | None", problem: Problem) -> Groups:
@@ -253,7 +281,9 @@ def _read_groups(by: Any, frame: "Frame | None", problem: Problem) -> Groups:
         raise DataError("by= cannot be combined with another batch axis, or with jit, vmap or grad")
     labels, codes = group_codes(group_column(by, frame))
     if len(codes) != len(problem.y):
-        raise DataError(f"by has {len(codes)} labels for {len(problem.y)} rows; it takes one column name or one array")
+        raise DataError(
+            f"by has {len(codes)} labels for {len(problem.y)} rows; it takes one column name or one array, so join several into one"
+        )
     if not labels:
         raise DataError("by is missing in every row")
     return Groups(labels, codes)

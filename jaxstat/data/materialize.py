@@ -1,7 +1,7 @@
 """Formulaic's materializer, with checks where it would go wrong in silence."""
 
+import builtins
 import math
-import re
 from collections import UserString
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -15,20 +15,19 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.cast import as_columns
 from formulaic.utils.layered_mapping import LayeredMapping
+from formulaic.utils.stateful_transforms import stateful_eval
 from interface_meta import override
 
 from jaxstat.data.columns import Column, days
+from jaxstat.data.expressions import AS_NUMBER, Expression, as_number, read_expression
 from jaxstat.data.limits import check_design_size
 from jaxstat.errors import DataError
-
-_NEEDS_EXACT_TYPES = re.compile(r"^C\(|[&|~^]")
 
 
 class Materializer(PandasMaterializer):
     """Builds a design from the complete rows `positions` of some columns. `fitted` is the spec of an earlier build."""
 
     REGISTER_NAME = None
-    layered_context: LayeredMapping
 
     @override
     def __init__(
@@ -53,21 +52,33 @@ class Materializer(PandasMaterializer):
 
     @override
     def _evaluate(self, expr: str, metadata: Any, spec: ModelSpec) -> tuple[Any, set]:
-        exact = self.layered_context
-        for name, column in self.columns.items():
-            # Integers would overflow in arithmetic, and booleans would add up to at most 1.
-            if not _NEEDS_EXACT_TYPES.search(expr) and name in expr and column.values.dtype.kind in "biu":
-                self.layered_context = LayeredMapping({name: self.data[name].astype(np.float64)}, self.layered_context)
+        expression = read_expression(expr)
+        used = {name: self.columns[name] for name in expression.values if name in self.columns}
+        # Functions come from outside the data, so a column may share its name with one.
+        outside = {**vars(builtins), **TRANSFORMS, **self.context, AS_NUMBER: as_number}
+        names = {expression.aliases[name]: self._plain(column, expression) for name, column in used.items()}
+        names |= {
+            alias: outside[name] for name, alias in expression.aliases.items() if name not in used and name in outside
+        }
+        scope = LayeredMapping(names, outside)
         try:
-            values, variables = super()._evaluate(expr, metadata, spec)
+            values = stateful_eval(expression.code, scope, {}, spec.transform_state, spec)
         except (TypeError, ValueError, AttributeError):
-            for name, column in self.columns.items():
-                if name in expr and not expr.startswith("C("):
-                    column.refuse_numbers_as_text()
+            for column in used.values() if expression.factor_of is None else ():
+                column.refuse_numbers_as_text()
             raise
-        finally:
-            self.layered_context = exact
-        return self._settle(expr, values), variables
+        declared, values = isinstance(values, FactorValues), self._settle(expr, values)
+        if self.fitted is None and not declared and expr in self.found_levels and any(c.is_text for c in used.values()):
+            texts = values.cat.rename_categories(str).array
+            Column(
+                next(name for name, c in used.items() if c.is_text), texts, self.absent, True
+            ).refuse_numbers_as_text()
+        return values, set()
+
+    def _plain(self, column: Column, expression: Expression) -> pd.Series:
+        """Text is coded for speed, but must act as text in an expression."""
+        values = self.data[column.name]
+        return values.astype(object) if column.is_text and expression.factor_of != column.name else values
 
     def _settle(self, expr: str, values: Any) -> Any:
         """Make a factor's values categorical with the right levels, or float64."""
@@ -96,6 +107,12 @@ class Materializer(PandasMaterializer):
         found = self.found_levels[expr] = pd.Index(found.tolist(), object)
         self.absent |= codes < 0
         if levels is not None:
+            # Text arrives stripped of spaces, which a categorical's own levels may have had.
+            spaced = {
+                level.strip(): level for level in levels if isinstance(level, str) and level.strip() not in levels
+            }
+            found = pd.Index([spaced.get(level, level) for level in found], object)
+            self.found_levels[expr] = found
             check_levels(expr, found, levels)
             codes, found = np.append(pd.Index(levels, object).get_indexer(found), 0)[codes], pd.Index(levels, object)
         return pd.Categorical.from_codes(np.maximum(codes, 0), found, validate=False)

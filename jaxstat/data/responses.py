@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstat.data.coding import learn_coding
-from jaxstat.data.columns import Column
+from jaxstat.data.columns import MISSING_MARKS, Column
 from jaxstat.data.formula import Side
 from jaxstat.data.frames import Frame
 from jaxstat.errors import DataError
@@ -29,6 +29,8 @@ def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, str | No
     levels = column.values.remove_unused_categories().categories
     if len(levels) == 1 and len(column.values.categories) == 2:
         levels = column.values.categories
+    for mark in MISSING_MARKS.intersection(levels) - {"None"}:
+        raise DataError(f"the response '{column.name}' has the value {mark!r}; make it a missing value when reading")
     if len(levels) != 2:
         column.refuse_numbers_as_text()
         shown = ", ".join(map(repr, levels[:5]))

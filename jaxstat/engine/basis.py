@@ -1,5 +1,6 @@
 """An orthonormal basis of a design's columns on a set of rows, with the aliased columns found and set aside."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +27,10 @@ class Basis(NamedTuple):
 
     def coordinates(self, coef: Array, shift: Array) -> Array:
         """The basis coordinates of the predictor `(x - shift) @ coef`."""
-        return vecmat(recentre(coef, self.shift - shift), self.inverse)
+        return with_tail(lambda head: vecmat(recentre(head, self.shift - shift), self.inverse), coef, self.shift)
 
     def coefficients(self, coordinates: Array) -> Array:
-        return vecmat(coordinates, self.transform)
+        return with_tail(lambda head: vecmat(head, self.transform), coordinates, self.shift)
 
     @property
     def dropped(self) -> Array:
@@ -41,11 +42,19 @@ class Basis(NamedTuple):
         return Gaps(self.dropped, self.null, self.slack, zero, zero)
 
 
-def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array = None) -> Basis:
+def with_tail(change: Callable[[Array], Array], point: Array, like: Array) -> Array:
+    """Apply `change` to the coefficients of `point`, as many as `like` has, and keep any extras after them."""
+    p = like.shape[-1]
+    head = change(point[..., :p])
+    return head if point.shape[-1] == p else namespace(head).concatenate([head, point[..., p:]], axis=-1)
+
+
+def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array = None, ridge: Array = None) -> Basis:
     """`columns` is finite, `(B or 1, p, n)`, and `used` `(B, n)`. Columns that are not `allowed` count as aliased.
 
     A column is aliased when what earlier columns leave of it is no more than rounding could leave: rounding of the
     data as given, uncentred, and of this factorisation. So no tolerance depends on units or on origin.
+    A `ridge` penalty identifies its coefficients, as would a row for each with the penalty's root in its column.
     """
     xp = namespace(columns, used)
     count = xp.maximum(used.sum(-1), 1).astype(columns.dtype)[:, None, None]
@@ -56,7 +65,11 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
         shift = shift + xp.where(np.arange(shift.shape[1]) > 0, mean, 0)
         centred = columns - shift[..., None]
     centred = centred * used[:, None]
-    triangle = qr_triangle(centred).mT / xp.sqrt(count)
+    triangle = qr_triangle(centred).mT
+    if ridge is not None:
+        penalty = xp.sqrt(xp.where(ridge > 0, ridge, 0))[..., None] * xp.eye(ridge.shape[-1], dtype=ridge.dtype)
+        triangle = xp.concatenate([triangle, xp.broadcast_to(penalty, (len(used), *penalty.shape[-2:]))], axis=-1)
+    triangle = triangle / xp.sqrt(count)
     size = xp.abs(triangle).max(-1)
     size = xp.where(size > 0, size, 1)
     triangle = triangle / size[..., None]

@@ -39,6 +39,8 @@ class Members(NamedTuple):
     """From a slice or an array of positions to those members."""
     repeated: bool = False
     """Whether batches of this shape are likely to come again."""
+    ridge: Array = None
+    """`Problem.largest_ridge` of the whole batch."""
     compiled: bool = True
     """If not, the common path is stepped on the host: slower, but with no compilation to wait for."""
 
@@ -65,6 +67,13 @@ class Results:
             target[index] = values
 
 
+def gather(settings: Settings, members: list[Solution]) -> Solution:
+    results = Results(settings, len(members), len(members[0].coef))
+    for i, member in enumerate(members):
+        results.store(i, member)
+    return results.solution
+
+
 @host_arithmetic()
 def fit_batch(settings: Settings, members: Members) -> Solution:
     first = members.load(slice(0, 1))
@@ -84,7 +93,7 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if members.compiled and not settings.firth:
         _fit_compiled(settings, members, first, results)
     elif not settings.firth:
-        run_blocks(fit_on_host, spans(members.size, host_block_size(settings, n, p)), "fitting")
+        run_blocks(fit_on_host, spans(members.size, host_block_size(n, p)), "fitting")
     _fit_hard(settings, members, first, results)
     return results.solution
 
@@ -103,7 +112,7 @@ def _fit_compiled(settings: Settings, members: Members, first: Problem, results:
 
     common, shared = pad(first.split()[1], 0, length, settings.dtype), None
     if not batched[0]:
-        common, shared = common._replace(X=None), share_design(common, settings, static[2])
+        common, shared = common._replace(X=None), share_design(common, settings, static[2], members.ridge)
         if not shared.basis.kept.all():
             results.store_gaps(slice(None), shared.basis.gaps)
     with jax.ensure_compile_time_eval():
@@ -127,7 +136,7 @@ def _fit_hard(settings: Settings, members: Members, first: Problem, results: Res
     p = q + settings.intercept
     hard = np.flatnonzero(results.solution.status == Status.NOT_CONVERGED)
     compiled = len(hard) >= 32 and len(hard) * n * p >= _COMPILE_CAREFUL_FROM[members.repeated]
-    chunk, length = host_block_size(settings, n, p), padded_length(max(n, 8), 16)
+    chunk, length = host_block_size(n, p), padded_length(max(n, 8), 16)
     if compiled:
         # The shape must not depend on how many members are hard.
         chunk = (1 if own_designs else 4) << chunk.bit_length() - 1

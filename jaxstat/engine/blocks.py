@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -24,7 +24,6 @@ PROGRESS_DELAY = 2.0
 """Seconds of work before a progress bar appears."""
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
-_bar_taken = contextvars.ContextVar("bar_taken", default=False)
 _blas_lock = threading.Lock()
 _blas_limits: list[Any] = []
 
@@ -54,18 +53,46 @@ def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, paral
     if len(blocks) < 2 or _in_worker.get():
         return [work(block) for block in blocks]
     with host_arithmetic():
-        context = contextvars.copy_context()
-        context.run(_bar_taken.set, True)
         if not parallel:
-            return list(_with_progress((context.run(work, block) for block in blocks), len(blocks), label))
-        context.run(_in_worker.set, True)
-        # The extra thread has a block ready whenever a core falls idle.
-        pool = ThreadPoolExecutor(core_count() + 1)
+            return list(_with_progress(map(work, blocks), len(blocks), label))
+        return _in_threads(work, blocks, label)
+
+
+def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list[R]:
+    # Not `ThreadPoolExecutor`: Ctrl-C can catch the main thread holding one of its locks, and then it never stops.
+    waiting, results = enumerate(blocks), {}
+    outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+    stopped = False
+
+    def serve() -> None:
+        _in_worker.set(True)
         try:
-            results = pool.map(lambda block: context.copy().run(work, block), blocks)
-            return list(_with_progress(results, len(blocks), label))
-        finally:
-            pool.shutdown(cancel_futures=True)
+            for index, block in waiting:
+                if stopped:
+                    return
+                results[index] = work(block)
+                outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    # The extra thread has a block ready whenever a core falls idle.
+    count = min(core_count() + 1, len(blocks))
+    threads = [
+        threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True) for _ in range(count)
+    ]
+    started = []
+    try:
+        for thread in threads:
+            thread.start()
+            started.append(thread)
+        for error in _with_progress((outcomes.get() for _ in blocks), len(blocks), label):
+            if error is not None:
+                raise error
+    finally:
+        stopped = True
+        for thread in started:
+            thread.join()
+    return [results[index] for index in range(len(blocks))]
 
 
 @contextmanager
@@ -102,7 +129,7 @@ def _with_progress(results: Iterable[R], total: int, label: str) -> Iterator[R]:
         yield result
         # The first block may include a compilation, so the clock starts after it.
         began = time.monotonic() if done == 1 else began
-        if done < total and time.monotonic() - began >= PROGRESS_DELAY and not _bar_taken.get():
+        if done < total and time.monotonic() - began >= PROGRESS_DELAY:
             from tqdm import tqdm
 
             yield from tqdm(remaining, desc=label, total=total, initial=done, unit="block", leave=False)

@@ -6,26 +6,27 @@ import numpy as np
 
 from jaxstat.backend import Array, choose, namespace, while_loop
 from jaxstat.engine.designs import Design
-from jaxstat.engine.likelihood import Likelihood, predictor, working_terms
+from jaxstat.engine.likelihood import Likelihood, predictor
 from jaxstat.engine.newton import Iterate, Policy, newton
 from jaxstat.engine.problem import Rows
 from jaxstat.engine.sources import InMemory, Source
+from jaxstat.engine.starts import working_terms
 from jaxstat.families import GLMFamily
 
 _BARRIER_STAGES = 6
 
 
-def touches_edge(source: Source, family: GLMFamily, coef: Array, digits: float = 0.42) -> Array:
-    """Whether a row that pushes toward an edge is at it, to that share of the working precision."""
-    xp = namespace(coef)
-    size = xp.ones((len(coef), 1), coef.dtype)
-    if family.link.has_units and not family.is_binomial:
-        size = xp.sqrt(((coef * source.scale) ** 2).sum(-1, keepdims=True))
-    margin = float(np.finfo(coef.dtype).eps) ** digits * size
+def touches_edge(source: Source, family: GLMFamily, end: Iterate, start: Array = 0, digits: float = 0.85) -> Array:
+    """Whether a row that pushes toward an edge is at it to that share of the digits, or is still closing on it."""
+    xp = namespace(end.point)
+    size = xp.ones((len(end.point), 1), end.point.dtype)
+    if family.has_units and not family.is_binomial:
+        size = xp.sqrt(((xp.maximum(xp.abs(end.point), xp.abs(start)) * source.scale) ** 2).sum(-1, keepdims=True))
+    margin = float(np.finfo(size.dtype).eps) ** digits * size
 
     def count(design: Design, rows: Rows) -> Array:
-        close = family.room(predictor(design, rows, coef)) <= margin
-        return (close & family.at_edge(rows.y) & (rows.weight > 0)).sum(-1)
+        before, after = (family.room(predictor(design, rows, point)) for point in (end.point, end.point + end.step))
+        return ((after <= margin + 0.75 * before) & family.at_edge(rows.y) & (rows.weight > 0)).sum(-1)
 
     return source.total(count) > 0
 
@@ -33,9 +34,9 @@ def touches_edge(source: Source, family: GLMFamily, coef: Array, digits: float =
 def soften(likelihood: Likelihood, amount: Array) -> Likelihood:
     """Move the responses at an edge inward. For these likelihoods that adds a logarithmic barrier."""
     source, family = likelihood.source, likelihood.family
-    assert isinstance(source, InMemory)
+    assert isinstance(source, InMemory) and isinstance(family, GLMFamily)
     y = source.rows.y
-    inside = family.initial_mean(y, likelihood.average_response())
+    inside = family.initial_mean(y, likelihood.average())
     softened = namespace(inside).where(family.at_edge(y), y + amount * (inside - y), y)
     return likelihood._replace(source=source._replace(rows=source.rows._replace(y=softened)))
 
@@ -43,9 +44,10 @@ def soften(likelihood: Likelihood, amount: Array) -> Likelihood:
 def feasible_start(likelihood: Likelihood) -> Array:
     """Newton steps on the rows' predictors, each cut short of the edge, until the design can reproduce one."""
     source, family = likelihood.source, likelihood.family
-    assert isinstance(source, InMemory)
+    assert isinstance(source, InMemory) and isinstance(family, GLMFamily)
     xp = namespace(source.rows.weight)
-    guess = family.initial_mean(source.rows.y, likelihood.average_response())
+    family = source.rows.family(family)
+    guess = family.initial_mean(source.rows.y, likelihood.average())
     rows, used = source.rows._replace(y=guess), source.rows.weight > 0
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -70,6 +72,7 @@ def maximise_bounded(likelihood: Likelihood, start: Array, policy: Policy) -> tu
     Returns the last iterate, whether it is the maximum, and whether that lies on an edge.
     """
     family, source = likelihood.family, likelihood.source
+    assert isinstance(family, GLMFamily)
     xp = namespace(start)
     shrink = math.exp(math.log(np.finfo(start.dtype).eps) * 0.7 / _BARRIER_STAGES)
     has_edge = source.total(lambda _, rows: (family.at_edge(rows.y) & (rows.weight > 0)).any(-1))
@@ -78,7 +81,7 @@ def maximise_bounded(likelihood: Likelihood, start: Array, policy: Policy) -> tu
         index, last, finished, total = state
         barrier = (index > 0) & (index <= _BARRIER_STAGES)
         amount = xp.where(barrier, shrink ** index.astype(start.dtype), 0)
-        budget = xp.where(barrier | ~has_edge, policy.max_iter, xp.minimum(policy.max_iter, 12))
+        budget = xp.where(has_edge, xp.minimum(policy.max_iter, xp.where(barrier, 100, 12)), policy.max_iter)
         point = xp.where(index <= 1, start, last.point)
         end = newton(soften(likelihood, amount), point, policy._replace(max_iter=xp.where(finished, 0, budget)))
         moved = ~finished & (end.converged | (index <= _BARRIER_STAGES))
@@ -93,7 +96,7 @@ def maximise_bounded(likelihood: Likelihood, start: Array, policy: Policy) -> tu
     first = (xp.zeros((), xp.int32), idle, xp.zeros(len(start), bool), idle.n_iter)
     _, end, interior, n_iter = while_loop(lambda s: (s[0] <= _BARRIER_STAGES + 1) & ~s[2].all(), stage, first)
     # The barrier stops about the square root of its weight short of an edge that is only just active.
-    on_edge = xp.where(interior, touches_edge(source, family, end.point), touches_edge(source, family, end.point, 0.25))
+    on_edge = xp.where(interior, *(touches_edge(source, family, end, start, digits) for digits in (0.85, 0.25)))
     leaves = source.total(
         lambda d, rows: (~family.contains(predictor(d, rows, end.estimate)) & (rows.weight > 0)).any(-1)
     )

@@ -2,26 +2,23 @@
 
 from typing import NamedTuple
 
-from jaxstat.backend import Array, choose, namespace
+from jaxstat.backend import Array, branch, choose, for_loop, namespace
+from jaxstat.engine.curvature import plain_curvature
 from jaxstat.engine.designs import Stacked
-from jaxstat.engine.likelihood import Likelihood, plain_curvature, predictor, weigh
+from jaxstat.engine.likelihood import Likelihood, predictor, weigh
 from jaxstat.engine.newton import Curvature, Evaluation
 from jaxstat.engine.sources import InMemory
-
-EXACT_HESSIAN_MAX = 1 << 22
-"""The penalty's full Hessian takes `n * p * p` numbers. Beyond this many, leverages are small and its bulk serves."""
 
 
 class Penalised(NamedTuple):
     likelihood: Likelihood
 
     @property
-    def scale(self) -> Array:
-        return self.likelihood.scale
-
-    @property
     def has_value(self) -> bool:
         return True
+
+    def measure(self, point: Array, step: Array, slope: Array, reference: Array) -> tuple[Array, Array]:
+        return self.likelihood.measure(point, step, slope, reference)
 
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation:
         source = self.likelihood.source
@@ -48,11 +45,16 @@ class Penalised(NamedTuple):
             source.dropped,
             0.6,
         )
-        count, p, n = white.columns.shape
-        if n * p * p <= EXACT_HESSIAN_MAX:
-            pairs = (white.columns[:, :, None] * white.columns[:, None]).reshape(count, p * p, n)
-            skew = (white.columns * third[:, None]) @ pairs.mT
-            hessian = white.information(bend - fourth * variance / 2) + skew @ skew.mT / 2
-            exact = plain_curvature(hessian, one, source.dropped, 0.6)
-            inner = choose(exact.proper, exact, inner._replace(proper=exact.proper))
-        return Evaluation(value, gradient, None, Curvature(root @ inner.root, inner.proper))
+
+        def exact() -> Curvature:
+            def add(j: Array, total: Array) -> Array:
+                skew = white.information(third * white.columns[:, j])
+                return total + skew @ skew / 2
+
+            hessian = for_loop(point.shape[-1], add, white.information(bend - fourth * variance / 2))
+            found = plain_curvature(hessian, one, source.dropped, 0.6)
+            return choose(found.proper, found, inner._replace(proper=found.proper))
+
+        # The penalty's full Hessian costs `p` times as much, and matters only where leverages are large.
+        inner = branch((bend * variance > 0.02).any(), exact, lambda: inner)
+        return Evaluation(value, gradient, plain.reference, Curvature(root @ inner.root, inner.proper))

@@ -48,7 +48,7 @@ def missing_coefficients(solution: Solution, pinned: tuple[bool, ...] | None, in
     gaps = solution.gaps
     unknown = xp.broadcast_to((solution.status >= Status.NOT_CONVERGED)[..., None], solution.coef.shape)
     if gaps is None:
-        return unknown, xp.nan
+        return unknown, None
     unknown = unknown | (gaps.aliased > 0)
     if pinned is not None:
         lost = (gaps.aliased > 0) & np.array(pinned)
@@ -56,3 +56,23 @@ def missing_coefficients(solution: Solution, pinned: tuple[bool, ...] | None, in
             depends_on_null(gaps, coefficient_rows(solution.shift), intercept) & lost[..., None, :]
         ).any(-1)
     return unknown | (gaps.limits != 0), xp.where(unknown, xp.nan, gaps.limits)
+
+
+def missing_combinations(
+    solution: Solution, pinned: tuple[bool, ...] | None, intercept: bool, centred: Array
+) -> tuple[Array, Array]:
+    """`missing_coefficients`, for linear combinations given as centred rows."""
+    xp = namespace(solution.coef, centred)
+    gaps, unknown = solution.gaps, (solution.status >= Status.NOT_CONVERGED)[..., None] | (centred[..., 0] * 0 != 0)
+    if gaps is None:
+        return unknown, None
+    involved, aliased = depends_on_null(gaps, centred, intercept), (gaps.aliased > 0)[..., None, :]
+    # A combination that leaves the aliased columns alone is read in the model without them, as coefficients are.
+    raw = centred + centred[..., :1] * solution.shift[..., None, :]
+    binding = aliased & (
+        ((raw != 0) & aliased).any(-1, keepdims=True) | (False if pinned is None else np.array(pinned))
+    )
+    unknown = unknown | (involved & binding).any(-1)
+    diverges = (involved & free_directions(gaps)[..., None, :]).any(-1)
+    limits = limits_along_one(gaps, (centred * gaps.direction[..., None, :]).sum(-1))
+    return unknown | diverges, xp.where(unknown, xp.nan, limits)

@@ -21,15 +21,15 @@ def quick_block_size(n: int, p: int, shared_design: bool) -> int:
     return 1 << max(count, 1).bit_length() - 1
 
 
-def host_block_size(settings: Settings, n: int, p: int) -> int:
+def host_block_size(n: int, p: int) -> int:
     """How many members, each with its own copy of the design, are stepped on the host at once."""
-    return max(4 * block_elements() // ((n + p) * p * (p // 4 + 1 if settings.firth else 1)), 1)
+    return max(4 * block_elements() // ((n + p) * p), 1)
 
 
 def starts_in_single(settings: Settings, elements: int) -> bool:
     """Whether a batch is large enough for early steps in single precision to repay their compilation."""
     family = settings.family
-    return settings.dtype == jnp.float64 and family.is_concave and not family.is_least_squares and elements >= 1 << 20
+    return settings.dtype == jnp.float64 and not (family.needs_value or family.is_least_squares) and elements >= 1 << 20
 
 
 def fit_blocks(
@@ -60,7 +60,7 @@ def refit_hard(settings: Settings, problem: Problem, solution: Solution) -> Solu
     """Gather the hard members, a few at a time, so that the rest do not pay for them."""
     size, p = solution.coef.shape
     hard = solution.status == Status.NOT_CONVERGED
-    block = min(size, max(host_block_size(settings, problem.X.shape[-2], p) // 12, 1))
+    block = min(size, max(host_block_size(problem.X.shape[-2], p) // 12, 1))
 
     def refit_all() -> Solution:
         if size == 1:

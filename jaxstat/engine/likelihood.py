@@ -1,17 +1,18 @@
-"""A GLM's log-likelihood as an objective for the solver, and the least-squares fits that start it."""
+"""A GLM's log-likelihood as an objective for the solver. A point holds the coefficients, then the family's extras."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, branch, choose, namespace
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.curvature import joint_curvature, plain_curvature, repaired_curvature
 from jaxstat.engine.designs import Design, Stacked, row_totals
-from jaxstat.engine.linalg import condition, inverse_root, matvec, vecmat
+from jaxstat.engine.linalg import matvec, vecmat
 from jaxstat.engine.newton import Curvature, Evaluation
 from jaxstat.engine.problem import Rows
 from jaxstat.engine.sources import InMemory, Source
-from jaxstat.families import GLMFamily
+from jaxstat.families import RowFamily
 
 
 def weigh(rows: Rows, values: Array) -> Array:
@@ -28,46 +29,83 @@ def solve_with(root: Array, vector: Array) -> Array:
     return matvec(root, vecmat(vector, root))
 
 
+def _length(vectors: Array) -> Array:
+    return namespace(vectors).sqrt((vectors * vectors).sum(-1))
+
+
 class Likelihood(NamedTuple):
     source: Source
-    family: GLMFamily
+    family: RowFamily
     careful: bool = False
     """Whether to watch the value and to repair poor Hessians. It needs a `Stacked` design in an orthonormal basis."""
     rough: bool = False
     """Whether the fit only leads up to another, so that its Hessians need few right digits."""
 
     @property
-    def scale(self) -> Array:
-        return self.source.scale
-
-    @property
     def has_value(self) -> bool:
-        return self.careful or not self.family.is_concave
+        return self.careful or self.family.needs_value
+
+    def split(self, point: Array) -> tuple[Array, RowFamily]:
+        """The coefficients, and the family given all its parameters."""
+        p = self.source.scale.shape[-1]
+        return point[:, :p], self.source.rows.family(self.family, point[:, p:])
 
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation:
-        family = self.family
+        coef, family = self.split(point)
+        xp = namespace(point)
 
         def sums(design: Design, rows: Rows) -> tuple[Array, ...]:
-            eta = predictor(design, rows, point)
-            value = None
-            if self.has_value:
-                value, *terms = (weigh(rows, term) for term in family.value_and_derivatives(eta, rows.y))
-                value = row_totals(value)
-            else:
-                terms = [weigh(rows, term) for term in family.derivatives(eta, rows.y, 1 + with_curvature)]
-            reference = None
-            if family.link.has_units or family.is_bounded:
+            eta = predictor(design, rows, coef)
+            terms = family.terms(eta, rows.y, self.has_value, with_curvature or self.has_value)
+            slopes = [weigh(rows, slope) for slope in terms.slopes]
+            bends = [[weigh(rows, bend) for bend in row] for row in terms.bends]
+            value = row_totals(weigh(rows, terms.value)) if self.has_value else None
+            gradient, reference, information = _joint_score(design, slopes), None, None
+            if family.is_custom:
+                reference = row_totals(rows.weight)
+            elif family.has_units or family.is_bounded:
                 # In this order of factors, a row that is left out gives zero however large its predictor.
                 room = family.room(eta) if family.is_bounded else eta
-                reference = row_totals(abs(terms[1]) * room * room)
-            information = self._gather(design, terms[1], terms[0]) if with_curvature else None
-            return value, design.score(terms[0]), reference, information
+                reference = row_totals(abs(bends[0][0]) * room * room)
+            elif self.careful:
+                reference = row_totals(abs(bends[0][0]))
+            if with_curvature and family.extra:
+                border = xp.stack([_joint_score(design, row) for row in bends[1:]], axis=-1)
+                left = xp.concatenate([design.information(bends[0][0]), border[:, : coef.shape[-1]].mT], axis=-2)
+                information = xp.concatenate([left, border], axis=-1)
+            elif with_curvature:
+                information = self._gather(design, bends[0][0], slopes[0])
+            return value, gradient, reference, information
 
         value, gradient, reference, information = self.source.total(sums)
+        if self.source.rows.ridge is not None:
+            pull = matvec(self._penalty(point.shape[-1]), point)
+            value, gradient = None if value is None else value - (pull * point).sum(-1) / 2, gradient - pull
         return Evaluation(value, gradient, reference, self._factor(information) if with_curvature else None)
 
+    def measure(self, point: Array, step: Array, slope: Array, reference: Array) -> tuple[Array, Array]:
+        xp, scale = namespace(point), self.source.scale
+        p = scale.shape[-1]
+        moved, position = _length(step[:, :p] * scale), _length(point[:, :p] * scale)
+        tail = _length(step[:, p:]) if self.family.extra else 0
+        if not (self.family.is_custom or self.family.has_units or self.family.is_bounded):
+            # A step from a flat stretch of the likelihood can be astronomically long.
+            size, fraction = moved, xp.minimum(1, (10 + position) / moved)
+            if self.family.extra:
+                # Theta's logarithm matters little where it is large, and rounding there would keep it from settling.
+                size, fraction = size + tail / (1 + xp.exp(point[:, -1])), xp.minimum(fraction, 3 / tail)
+            if reference is not None:
+                # An outlying row can move far in a step that is short in the others' basis.
+                size = xp.maximum(size, xp.sqrt(slope / xp.where(slope > 0, reference + slope, 1)))
+            return size, fraction
+        size = xp.sqrt(slope / xp.where(slope > 0, reference, 1))
+        if self.family.is_custom:
+            # A parameter that runs off gains ever less, in steps that stay long.
+            size = xp.maximum(size, moved / (1 + position) + tail / (1 + _length(point[:, p:])))
+        return size, xp.ones_like(size)
+
     def curvature(self, bend: Callable[[Design, Rows], Array]) -> Curvature:
-        """The factor of `X' diag(weight * bend) X`."""
+        """The factor of `X' diag(weight * bend) X`, with any ridge."""
         return self._factor(
             self.source.total(lambda design, rows: self._gather(design, weigh(rows, bend(design, rows))))
         )
@@ -83,24 +121,16 @@ class Likelihood(NamedTuple):
         curvature = self._factor(information)
         return solve_with(curvature.root, moment), curvature
 
-    def average_response(self) -> Array:
-        total, weight = self.source.total(lambda _, rows: (row_totals(rows.weight * rows.y), row_totals(rows.weight)))
+    def average(self, values: Callable[[Rows], Array] = lambda rows: rows.y) -> Array:
+        """Each member's weighted mean, as `(B, 1)`."""
+        total, weight = self.source.total(
+            lambda _, rows: (row_totals(rows.weight * values(rows)), row_totals(rows.weight))
+        )
         return (total / namespace(weight).where(weight > 0, weight, 1))[:, None]
-
-    def initial_coef(self) -> Array:
-        """One scoring step from a guess at each row's mean."""
-        family, average = self.family, self.average_response()
-
-        def working(_: Design, rows: Rows) -> tuple[Array, Array]:
-            mean = family.initial_mean(rows.y, average)
-            eta = family.link.predictor(mean)
-            return working_terms(rows, eta, family.derivatives(eta, rows.y)[0], family.derivatives(eta, mean)[1])
-
-        return self.regress(working)[0]
 
     def least_squares(self, intercept: bool) -> tuple[Array, Array, Curvature, Array]:
         """The Gaussian fit, refined once: the level taken off `y`, the coefficients, their curvature and the RSS."""
-        level = self.average_response() if intercept else 0
+        level = self.average() if intercept else 0
 
         def target(rows: Rows) -> Array:
             return rows.y - level if rows.offset is None else rows.y - level - rows.offset
@@ -113,66 +143,49 @@ class Likelihood(NamedTuple):
             return design.score(weighted), (weighted * residual).sum(-1)
 
         gradient, rss = self.source.total(sums)
+        if self.source.rows.ridge is not None:
+            gradient = gradient - matvec(self.source.rows.ridge, coef)
         correction = solve_with(curvature.root, gradient)
         rss = namespace(rss).maximum(rss - (gradient * correction).sum(-1), 0)
         return level, coef + correction, curvature, rss
 
-    def pearson(self, coef: Array) -> Array:
+    def pearson(self, point: Array) -> Array:
+        coef, family = self.split(point)
+
         def sums(design: Design, rows: Rows) -> Array:
-            residual = self.family.distribution.pearson_residual(
-                self.family.mean(predictor(design, rows, coef)), rows.y
-            )
-            return weigh(rows, residual * residual).sum(-1)
+            return weigh(rows, family.pearson_residual(predictor(design, rows, coef), rows.y) ** 2).sum(-1)
 
         return self.source.total(sums)
 
+    def _penalty(self, size: int) -> Array:
+        """The ridge's matrix, with zeros for any extras."""
+        ridge = self.source.rows.ridge
+        if ridge is None or size == ridge.shape[-1]:
+            return ridge
+        return namespace(ridge).pad(ridge, [(0, 0), *[(0, size - ridge.shape[-1])] * 2])
+
     def _gather(self, design: Design, bend: Array, slope: Array = 0) -> Array:
         # A careful fit has all its rows at hand, and may need them again to repair the factor.
-        return (bend, abs(bend) + abs(slope)) if self.careful else design.information(bend)
+        return (bend, slope + 0 * bend) if self.careful else design.information(bend)
 
     def _factor(self, information: Array) -> Curvature:
+        source = self.source
+        if isinstance(information, tuple):
+            assert isinstance(source, InMemory) and isinstance(source.design, Stacked)
+            return repaired_curvature(source.design, source.dropped, source.rows.ridge, *information)
+        if source.rows.ridge is not None:
+            information = information + self._penalty(information.shape[-1])
         if self.careful:
-            assert isinstance(self.source, InMemory) and isinstance(self.source.design, Stacked)
-            return repaired_curvature(self.source.design, self.source.dropped, *information)
+            return joint_curvature(information, source.dropped)
         # Least squares is held to the accuracy of a QR factorisation.
         digits = 0.19 if self.family.is_least_squares else 0.36
         digits = 0.7 if self.rough and information.dtype == np.float32 else digits
-        return plain_curvature(information, self.source.scale, self.source.dropped, digits)
+        return plain_curvature(information, source.scale, source.dropped, digits)
 
 
-def working_terms(rows: Rows, eta: Array, slope: Array, bend: Array) -> tuple[Array, Array]:
-    """For `regress`: the Newton step from predictors `eta`, which the design need not be able to reproduce."""
-    return bend, bend * (eta if rows.offset is None else eta - rows.offset) + slope
-
-
-def plain_curvature(information: Array, scale: Array, dropped: Array, digits: float) -> Curvature:
-    """Factor directly. The result is proper if that loses at most the share `digits` of the working precision."""
-    xp = namespace(information)
-    limits = np.finfo(information.dtype)
-    if dropped is not None:
-        # A dropped column gets a diagonal entry of the others' size, which keeps the condition number.
-        typical = xp.diagonal(information, axis1=-2, axis2=-1).sum(-1, keepdims=True) / information.shape[-1]
-        filler = dropped * xp.where((dropped > 0).all(-1, keepdims=True), 1, xp.abs(typical))
-        information = information + filler[:, None] * xp.eye(information.shape[-1], dtype=information.dtype)
-    root = inverse_root(information)
-    return Curvature(root, condition(information, root, scale) < float(limits.eps) ** -digits)
-
-
-def repaired_curvature(design: Stacked, dropped: Array, bend: Array, size: Array) -> Curvature:
-    """Factor `X' diag(bend) X` to a QR factorisation's accuracy; where it is not positive definite, a stand-in.
-
-    A poorly conditioned matrix is formed again in the basis that a first, regularised factor whitens.
-    """
-    xp = namespace(design.columns)
-    one = xp.ones(dropped.shape, bend.dtype)
-    plain = plain_curvature(design.information(bend), one, dropped, 0.25)
-
-    def repair() -> Curvature:
-        eps = float(np.finfo(bend.dtype).eps)
-        floor = eps**0.85 * size.sum(-1)[:, None, None] * xp.eye(dropped.shape[-1], dtype=bend.dtype)
-        whitener = inverse_root(design.information(xp.abs(bend)) + floor)
-        second = plain_curvature(Stacked(whitener.mT @ design.columns).information(bend), one, dropped, 0.6)
-        repaired = Curvature(choose(second.proper, whitener @ second.root, whitener), second.proper)
-        return choose(plain.proper, plain, repaired)
-
-    return branch(plain.proper.all(), lambda: plain, repair)
+def _joint_score(design: Design, terms: list[Array]) -> Array:
+    """`X'` times the first of some row terms, followed by the totals of the others."""
+    score = design.score(terms[0])
+    return (
+        namespace(score).concatenate([score, *(row_totals(t)[:, None] for t in terms[1:])], -1) if terms[1:] else score
+    )

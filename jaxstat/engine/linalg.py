@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from jaxstat.backend import Array, for_loop, namespace
 from jaxstat.engine.blocks import run_blocks, spans
@@ -63,6 +64,26 @@ def _by_numpy(matrix: np.ndarray) -> np.ndarray:
 def _by_lapack(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
     return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
+
+
+def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
+    """Each symmetric matrix as `scale * vectors @ diag(values) @ vectors.T * scale`, with a diagonal of size 1 inside."""
+    xp = namespace(matrix)
+    matrix = xp.where(xp.isfinite(matrix).all((-2, -1), keepdims=True), matrix, 0)
+    scale = xp.sqrt(xp.abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
+    scale = xp.where(scale > 0, scale, 1)
+    balanced = matrix / scale[..., None] / scale[..., None, :]
+    return scale, *(np.linalg.eigh(balanced) if xp is np else lax.map(_eigh, balanced))
+
+
+_eigh = sequential_vmap(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+
+
+def absolute_root(matrix: Array, floor: float) -> tuple[Array, Array]:
+    """An inverse root as if every balanced eigenvalue were positive and at least `floor`, and the least of them."""
+    xp = namespace(matrix)
+    scale, values, vectors = balanced_eigen(matrix)
+    return vectors / scale[..., None] / xp.sqrt(xp.maximum(xp.abs(values), floor))[..., None, :], values[..., 0]
 
 
 def condition(matrix: Array, root: Array, scale: Array) -> Array:

@@ -20,18 +20,18 @@ class Evaluation(NamedTuple):
     """None where the objective is concave and smooth enough for its gradient alone to control the steps."""
     gradient: Array
     reference: Array
-    """What a step's squared length in the Hessian's metric is measured against; None if `scale` measures steps."""
+    """What a step's squared length in the Hessian's metric is measured against; None if the objective has no use for it."""
     curvature: Curvature | None
 
 
 class Objective(Protocol):
     @property
-    def scale(self) -> Array: ...
-
-    @property
     def has_value(self) -> bool: ...
 
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation: ...
+
+    def measure(self, point: Array, step: Array, slope: Array, reference: Array) -> tuple[Array, Array]:
+        """A step's size, free of units, and the share of it to try first. `slope` is the squared Newton decrement."""
 
 
 class Policy(NamedTuple):
@@ -116,21 +116,16 @@ def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
 
     whitened = vecmat(at.gradient, at.curvature.root)
     step, slope = matvec(at.curvature.root, whitened), (whitened * whitened).sum(-1)
-    if at.reference is None:
-        size = xp.sqrt(((step * objective.scale) ** 2).sum(-1))
-        # A step from a flat stretch of the likelihood can be astronomically long.
-        fraction = xp.minimum(1, (10 + xp.sqrt(((trial * objective.scale) ** 2).sum(-1))) / size)
-    else:
-        size = xp.sqrt(slope / xp.where(slope > 0, at.reference, 1))
-        fraction = xp.ones_like(size)
+    size, fraction = objective.measure(trial, step, slope, at.reference)
 
     value = state.value
-    better = (at.gradient * state.step).sum(-1) >= -0.9 * (state.whitened * state.whitened).sum(-1)
+    promised = (state.whitened * state.whitened).sum(-1)
+    better = (at.gradient * state.step).sum(-1) >= -0.9 * promised
     if objective.has_value:
         value = at.value
         # Rounding can hide the gain in value, close to the maximum or beside huge counts, but not the fall in slope.
         level = (state.size < eps**0.25) | (value >= state.value - 64 * eps * xp.abs(state.value))
-        better = (value > state.value) | (better & level)
+        better = (value > state.value) | (level & (better | (promised < eps**1.5 * xp.abs(value))))
     accepted = running & xp.isfinite(slope + size + value) & (first | better | (state.size < eps**0.375))
 
     ratio = xp.where(first, 0, size / xp.maximum(state.size, eps))

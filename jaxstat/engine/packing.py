@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, aligned_empty
-from jaxstat.engine.problem import Gaps, Problem, Settings, Solution
+from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
 
 
 def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
@@ -12,7 +12,7 @@ def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
 
     def padded(name: str, field: np.ndarray, batched: bool) -> np.ndarray:
         shape = [count, *field.shape[1:]] if batched else list(field.shape)
-        if name != "start":
+        if name == "X" or name in ROW_FIELDS:
             shape[-2 if name == "X" else -1] = length
         # A batched field in single precision is widened inside the kernel, a block at a time.
         result = aligned_empty(tuple(shape), field.dtype if batched and field.dtype == np.float32 else dtype)
@@ -39,13 +39,15 @@ def unpack(packed: np.ndarray, settings: Settings, p: int, added_rows: int) -> S
         at += length
         return packed[..., at - length : at]
 
-    def matrix() -> np.ndarray:
-        return vector(p * p).reshape(*packed.shape[:-1], p, p)
+    def matrix(rows: int = p, columns: int = p) -> np.ndarray:
+        return vector(rows * columns).reshape(*packed.shape[:-1], rows, columns)
 
     coef, shift = vector(), vector()
     root, pearson = (matrix(), vector(1)[..., 0]) if settings.covariance else (None, None)
     nobs, n_missing, status, n_iter = vector(4).T
     expected_root = matrix() if settings.expected else None
+    k = len(settings.family.extra)
+    extra, extra_root = (vector(k), matrix(p + k, k)) if k else (None, None)
     gaps = Gaps(vector(), matrix(), vector(), vector(), vector()) if at < packed.shape[-1] else None
     n_missing = (n_missing - added_rows) * (n_missing > 0)
-    return Solution(coef, shift, root, pearson, nobs, n_missing, status, n_iter, expected_root, gaps)
+    return Solution(coef, shift, root, pearson, nobs, n_missing, status, n_iter, expected_root, extra, extra_root, gaps)

@@ -1,5 +1,6 @@
 """What the engine is given and what it returns."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,15 +8,17 @@ import numpy as np
 from jaxstat.backend import Array, branch, namespace
 from jaxstat.engine.designs import row_totals
 from jaxstat.errors import Status
-from jaxstat.families import GLMFamily
+from jaxstat.families import RowFamily
 
 HARMLESS_RESPONSE = 0.5
+ROW_FIELDS = ("y", "weights", "freq", "trials", "offset", "cluster", "copies")
+"""The fields of a `Problem`, besides `X`, whose last axis is the rows."""
 
 
 class Settings(NamedTuple):
     """The options that shape the compiled code."""
 
-    family: GLMFamily
+    family: RowFamily
     intercept: bool
     dtype: np.dtype
     tol: float
@@ -36,7 +39,33 @@ class Problem(NamedTuple):
     freq: Array = None
     trials: Array = None
     offset: Array = None
+    cluster: Array = None
+    """Codes from 0. Results use them, and the engine does not."""
+    copies: Array = None
+    """In a resample of clusters, how many separate clusters each row's stands for."""
     start: Array = None
+    ridge: Array = None
+    """The penalty on each coefficient."""
+    parameters: Array = None
+    """The family's fixed parameters."""
+
+    @property
+    def vectors(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in ROW_FIELDS if getattr(self, name) is not None}
+
+    @property
+    def has_own_weights(self) -> bool:
+        return any(factor is not None and factor.ndim > 1 for factor in (self.weights, self.freq, self.trials))
+
+    @property
+    def largest_ridge(self) -> Array:
+        if self.ridge is None:
+            return None
+        xp = namespace(self.ridge)
+        return xp.atleast_2d(xp.where(xp.isfinite(self.ridge), self.ridge, 0)).max(0)
+
+    def for_engine(self) -> "Problem":
+        return self if self.cluster is None else self._replace(cluster=None, copies=None)
 
     @property
     def batched(self) -> tuple[bool, ...]:
@@ -63,7 +92,7 @@ class Problem(NamedTuple):
             X = np.moveaxis(X.T.take(index, 1), 0, -1) if X.flags.f_contiguous else X.take(index, 0)
         else:
             X = X[..., index, :]
-        return Problem._make((X, *(None if field is None else field[..., index] for field in self[1:-1]), self.start))
+        return self._replace(X=X, **{name: field[..., index] for name, field in self.vectors.items()})
 
     def astype(self, dtype: np.dtype) -> "Problem":
         return Problem(*(None if field is None else field.astype(dtype, copy=False) for field in self))
@@ -75,6 +104,26 @@ class Rows(NamedTuple):
     y: Array
     weight: Array
     offset: Array
+    ridge: Array = None
+    """A vector as cleaned; in a source, the penalty's matrix in that source's coordinates."""
+    parameters: Array = None
+
+    def changed(self, change: Callable[[Array], Array]) -> "Rows":
+        """With `change` applied to the fields that have a value for each row."""
+        return Rows._make((*(None if field is None else change(field) for field in self[:3]), *self[3:]))
+
+    def penalised(self, transform: Array = None) -> "Rows":
+        """For a source whose column `k` has the coefficients `transform[k]`, or is the design's own."""
+        if self.ridge is None:
+            return self
+        if transform is None:
+            transform = namespace(self.ridge).eye(self.ridge.shape[-1], dtype=self.ridge.dtype)
+        return self._replace(ridge=(transform * self.ridge[:, None]) @ transform.mT)
+
+    def family(self, family: RowFamily, extra: Array = None) -> RowFamily:
+        """`family`, given these rows' fixed parameters and the `extra` ones."""
+        vectors = [values for values in (self.parameters, extra) if values is not None]
+        return family.given(*(values[..., i, None] for values in vectors for i in range(values.shape[-1])))
 
 
 class Census(NamedTuple):
@@ -121,6 +170,9 @@ class Solution(NamedTuple):
     status: Array
     n_iter: Array
     expected_root: Array = None
+    extra: Array = None
+    extra_root: Array = None
+    """With `root` above zeros on its left, `(p + k, k)`: the root for the coefficients and the extras together."""
     gaps: Gaps | None = None
 
 
@@ -130,9 +182,18 @@ def unfitted(settings: Settings, size: int, p: int, xp: Any) -> Solution:
 
     root, pearson = zeros(p, p, wanted=settings.covariance), zeros(wanted=settings.covariance)
     status = xp.full(size, Status.NOT_CONVERGED.value, settings.dtype)
-    return Solution(
-        zeros(p), zeros(p), root, pearson, zeros(), zeros(), status, zeros(), zeros(p, p, wanted=settings.expected)
-    )
+    k = len(settings.family.extra)
+    optional = (zeros(p, p, wanted=settings.expected), zeros(k, wanted=k > 0), zeros(p + k, k, wanted=k > 0))
+    return Solution(zeros(p), zeros(p), root, pearson, zeros(), zeros(), status, zeros(), *optional)
+
+
+def joint_root(solution: Solution) -> Array:
+    """The root of the inverse observed information of the coefficients and then the extras."""
+    if solution.extra is None:
+        return solution.root
+    xp = namespace(solution.root)
+    below = xp.zeros((*solution.extra.shape, solution.coef.shape[-1]), solution.root.dtype)
+    return xp.concatenate([xp.concatenate([solution.root, below], axis=-2), solution.extra_root], axis=-1)
 
 
 def design_row_sizes(X: Array) -> Array:
@@ -147,9 +208,9 @@ def design_row_sizes(X: Array) -> Array:
     return sizes
 
 
-def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[Rows, Census]:
+def clean_rows(problem: Problem, family: RowFamily, row_sizes: Array) -> tuple[Rows, Census]:
     """Give missing and invalid rows weight zero, and count each member's rows."""
-    _, y, weights, freq, trials, offset, _ = problem
+    y, weights, freq, trials, offset = problem[1:6]
     xp = namespace(row_sizes, *problem)
     factors = [factor for factor in (weights, freq, trials) if factor is not None]
     combined = xp.abs(row_sizes) + xp.abs(y)
@@ -161,11 +222,15 @@ def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[R
     for factor in factors:
         counted = counted & (factor != 0)
         sound = sound & (factor >= 0)
+    for values in (problem.ridge, problem.parameters):
+        sound = sound if values is None else sound & xp.isfinite(values).all(-1, keepdims=True)
+    if problem.ridge is not None:
+        sound = sound & (problem.ridge >= 0).all(-1, keepdims=True)
     if trials is not None:
         faulty = present & (trials == 0) & (y != 0)
         y = y / xp.where(trials > 0, trials, 1)
     # The response is judged by itself, so that one shared by all members stays shared.
-    admitted = xp.isfinite(y) & family.distribution.admits(y)
+    admitted = xp.isfinite(y) & family.admits(y)
     sound = sound & admitted
     faulty = faulty | (counted & ~sound)
 
@@ -175,7 +240,7 @@ def clean_rows(problem: Problem, family: GLMFamily, row_sizes: Array) -> tuple[R
     repeats = xp.where(weight > 0, xp.ones((), y.dtype) if freq is None else freq, 0)
     weight = weight if freq is None else weight * xp.where(sound, freq, 0)
     offset = None if offset is None else xp.where(xp.isfinite(offset), offset, 0)
-    rows = Rows(xp.where(admitted, y, HARMLESS_RESPONSE), weight, offset)
+    rows = Rows(xp.where(admitted, y, HARMLESS_RESPONSE), weight, offset, problem.ridge, problem.parameters)
     return rows, Census(row_totals(repeats), row_totals(xp.where(faulty, xp.inf, (~present).astype(y.dtype))))
 
 

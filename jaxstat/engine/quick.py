@@ -6,20 +6,23 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, branch, choose, namespace
-from jaxstat.engine.basis import Basis, orthonormalise
+from jaxstat.engine.basis import Basis, orthonormalise, with_tail
 from jaxstat.engine.boundary import touches_edge
 from jaxstat.engine.designs import Design, Shared, Stacked, centre, row_totals, to_columns
 from jaxstat.engine.likelihood import Likelihood, predictor
 from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
+from jaxstat.engine.overdispersion import Peak, add_theta
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, clean_rows, design_row_sizes, recentre
 from jaxstat.engine.sources import InMemory, Source
+from jaxstat.engine.starts import default_start, total_value, with_extras
 from jaxstat.errors import Status
+from jaxstat.families import GLMFamily
 
 _MAX_ITER = 20
 
 
 class Estimates(NamedTuple):
-    """A fit in its source's coordinates."""
+    """A fit in its source's coordinates. `coef` and `root` take in the extras as well."""
 
     coef: Array
     root: Array
@@ -29,6 +32,7 @@ class Estimates(NamedTuple):
     certified: Array
     level: Array = 0
     """Still to be added to the intercept."""
+    on_edge: Array = False
 
 
 class SharedDesign(NamedTuple):
@@ -43,8 +47,11 @@ class SharedDesign(NamedTuple):
     """The longest row: no step moves a predictor by more than this times its own length."""
 
 
-def share_design(common: Problem, settings: Settings, rough: bool) -> SharedDesign:
-    """Orthonormalise `X` on the rows that the fields common to all members leave in use."""
+def share_design(common: Problem, settings: Settings, rough: bool, ridge: Array) -> SharedDesign:
+    """Orthonormalise `X` on the rows that the fields common to all members leave in use.
+
+    `ridge` is the largest of the members' penalties, so that no column that any of them identifies is dropped.
+    """
     xp = namespace(*common)
     row_sizes = design_row_sizes(common.X)
     used = xp.isfinite(row_sizes)
@@ -52,9 +59,8 @@ def share_design(common: Problem, settings: Settings, rough: bool) -> SharedDesi
         used = used if values is None else used & xp.isfinite(values)
     for factor in (common.weights, common.freq, common.trials):
         used = used if factor is None else used & (factor > 0)
-    basis = orthonormalise(
-        xp.where(used, to_columns(common.X, settings.intercept), 0)[None], used[None], settings.intercept
-    )
+    columns = xp.where(used, to_columns(common.X, settings.intercept), 0)[None]
+    basis = orthonormalise(columns, used[None], settings.intercept, ridge=ridge)
     columns = basis.columns[0]
     reach = xp.sqrt((columns * columns).sum(0).max(keepdims=True))
     designs = (Shared.of(columns), Shared.of(columns.astype(np.float32)) if rough else None)
@@ -68,12 +74,12 @@ def fit_shared(settings: Settings, problem: Problem, shared: SharedDesign, count
     xp = namespace(rows.weight)
     p = basis.shift.shape[-1]
     start = None if problem.start is None else xp.broadcast_to(basis.coordinates(problem.start, 0), (count, p))
-    source = InMemory(shared.design, rows, xp.ones_like(basis.shift), basis.dropped)
+    source = InMemory(shared.design, rows.penalised(basis.transform), xp.ones_like(basis.shift), basis.dropped)
     policy = quick_policy(settings, p > 12)
-    if not settings.covariance:
+    if not settings.covariance and settings.family.is_concave and not settings.family.extra:
         # An old Hessian still proves that the estimate exists, so long as no row's predictor has moved far since.
         policy = policy._replace(final_curvature=False, max_drift=xp.minimum(0.25, 2 / shared.reach))
-    if settings.family.is_least_squares and not any(problem.batched[2:5]):
+    if settings.family.is_least_squares and not problem.has_own_weights and problem.ridge is None:
         fit = _least_squares_alike(source, settings)
     else:
         cheap = None if shared.rough is None else _in_single(source, shared.rough)
@@ -90,7 +96,7 @@ def _least_squares_alike(source: InMemory, settings: Settings) -> Estimates:
         fit = least_squares(
             Likelihood(source._replace(rows=source.rows._replace(weight=weight)), settings.family), settings
         )
-        fit = fit._replace(level=fit.level + 0 * fit.coef[:, :1])
+        fit = fit._replace(level=fit.level + 0 * fit.coef[:, :1], on_edge=fit.certified & False)
         return jax.tree.map(
             lambda field: jax.numpy.broadcast_to(field, (len(source.rows.weight), *field.shape[1:])), fit
         )
@@ -109,7 +115,7 @@ def fit_stacked(settings: Settings, problem: Problem, count: int, rough: bool = 
     size = squares[:, :1] if settings.intercept else used.sum(-1, keepdims=True).astype(shift.dtype)
     scale = column_scale(squares / size, shift)
     start = None if problem.start is None else recentre(xp.broadcast_to(problem.start, shift.shape), shift)
-    source = InMemory(Stacked(centred), rows, scale)
+    source = InMemory(Stacked(centred), rows.penalised(), scale)
     cheap = _in_single(source, Stacked(centred.astype(np.float32))) if rough else None
     fit = maximise(source, settings, quick_policy(settings, shift.shape[-1] > 16), start, cheap)
     return conclude(fit, shift, census, Status.OK, settings)
@@ -151,25 +157,32 @@ def _in_single(source: InMemory, design: Design) -> Cheap:
 
 
 def maximise(source: Source, settings: Settings, policy: Policy, start: Array, cheap: Cheap | None = None) -> Estimates:
-    family = settings.family
+    family = settings.family.first
     likelihood = Likelihood(source, family)
     if family.is_least_squares:
         return least_squares(likelihood, settings)
-    if cheap is None or not family.is_concave:
-        end = newton(likelihood, likelihood.initial_coef() if start is None else start, policy)
+    start = None if start is None else with_extras(likelihood, start)
+    if cheap is None or family.needs_value:
+        end = newton(likelihood, default_start(likelihood, settings.intercept) if start is None else start, policy)
     else:
-        end = _in_two_stages(likelihood, cheap, policy, start)
+        end = _in_two_stages(likelihood, cheap, policy, start, settings.intercept)
     # A tiny Newton step on a well-conditioned Hessian also proves that no direction separates the rows.
     certified = end.converged
-    if family.is_bounded:
-        certified = certified & ~touches_edge(source, family, end.estimate)
-    return complete(likelihood, settings, end.estimate, end.curvature.root, end.n_iter, certified)
+    if isinstance(family, GLMFamily) and family.is_bounded:
+        certified = certified & ~touches_edge(source, family, end)
+    if family.is_custom:
+        # Derivatives can be finite where the likelihood is not. Single precision is enough to see that.
+        check = cheap.source if cheap is not None and cheap.source.scale.dtype != source.scale.dtype else source
+        value = total_value(Likelihood(check, family), end.estimate.astype(check.scale.dtype))
+        certified = certified & namespace(value).isfinite(value)
+    peak = Peak(end.estimate, end.curvature.root, end.n_iter, certified)
+    return complete(Likelihood(source, settings.family), settings, peak, policy._replace(reuse_curvature=False))
 
 
-def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: Array) -> Iterate:
-    xp, dtype = namespace(likelihood.scale), likelihood.scale.dtype
+def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: Array, intercept: bool) -> Iterate:
+    xp, dtype, narrow = namespace(likelihood.source.scale), likelihood.source.scale.dtype, cheap.source.scale.dtype
     first = Likelihood(cheap.source, likelihood.family, rough=True)
-    start = first.initial_coef() if start is None else start.astype(first.scale.dtype)
+    start = default_start(first, intercept) if start is None else start.astype(narrow)
     early = newton(
         first, start, policy._replace(tol=max(policy.tol, cheap.tol), final_curvature=False, extrapolate=True)
     )
@@ -179,8 +192,12 @@ def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: 
     guess = Guess(curvature, drift, xp.where(good, early.rate + cheap.error, 0).astype(dtype))
     point = early.estimate.astype(dtype)
     # What wandered for long in single precision would do so in double; a subsample may be separated by chance alone.
-    hopeless = ~good & (early.n_iter >= 4) & (first.scale.dtype != dtype)
-    point = choose((good | hopeless) & xp.isfinite(point).all(-1), point, xp.zeros_like(point))
+    hopeless = ~good & (early.n_iter >= 4) & (narrow != dtype)
+    point = choose(
+        (good | hopeless) & xp.isfinite(point).all(-1),
+        point,
+        with_extras(likelihood, xp.zeros_like(likelihood.split(point)[0])),
+    )
     budget = xp.where(hopeless, 0, policy.max_iter)
     end = newton(likelihood, point, policy._replace(max_iter=budget, reuse_curvature=True), guess)
     return end._replace(n_iter=early.n_iter + end.n_iter)
@@ -192,40 +209,45 @@ def least_squares(likelihood: Likelihood, settings: Settings) -> Estimates:
     return Estimates(coef, curvature.root, None, rss, xp.ones(len(coef), xp.int32), curvature.proper, level)
 
 
-def complete(
-    likelihood: Likelihood, settings: Settings, coef: Array, root: Array, n_iter: Array, certified: Array
-) -> Estimates:
-    """Add what the covariance needs beyond the observed information."""
-    family = settings.family
-    pearson = namespace(coef).zeros(len(coef), coef.dtype)
-    if family.has_dispersion and settings.covariance:
-        pearson = likelihood.pearson(coef)
+def complete(likelihood: Likelihood, settings: Settings, peak: Peak, policy: Policy) -> Estimates:
+    """From the maximum of `family.first`: theta, if it is wanted, and what else the covariance needs."""
+    on_edge: Array = False
+    if likelihood.family.first is not likelihood.family:
+        peak, on_edge = add_theta(likelihood, peak, policy)
+    point, root, n_iter, certified = peak
+    pearson = namespace(point).zeros(len(point), point.dtype)
+    if likelihood.family.has_dispersion and settings.covariance:
+        pearson = likelihood.pearson(point)
     expected_root = None
     if settings.expected:
-        expected_root, proper = likelihood.curvature(
-            lambda design, rows: family.expected_curvature(predictor(design, rows, coef))
-        )
+        coef, family = likelihood.split(point)
+        expected_root, proper = likelihood.curvature(lambda *at: family.expected_curvature(predictor(*at, coef)))
         certified = certified & proper
-    return Estimates(coef, root, expected_root, pearson, n_iter, certified)
+    return Estimates(point, root, expected_root, pearson, n_iter, certified, 0, on_edge)
 
 
 def leave_basis(fit: Estimates, basis: Basis) -> Estimates:
-    to_coef = basis.transform.mT
-    expected_root = None if fit.expected_root is None else to_coef @ fit.expected_root
-    return fit._replace(coef=basis.coefficients(fit.coef), root=to_coef @ fit.root, expected_root=expected_root)
+    def move(root: Array) -> Array:
+        return None if root is None else with_tail(lambda head: head @ basis.transform, root.mT, basis.shift).mT
+
+    return fit._replace(coef=basis.coefficients(fit.coef), root=move(fit.root), expected_root=move(fit.expected_root))
 
 
 def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settings: Settings) -> Solution:
     """Give each member its status, and leave no NaN behind. One that failed keeps its last iterate."""
     xp = namespace(fit.coef)
-    coef = fit.coef + xp.where(xp.arange(fit.coef.shape[-1]) == 0, fit.level, 0)
-    shift = xp.broadcast_to(shift, coef.shape)
-    finite = xp.isfinite((coef + shift).sum(-1))
+    p = shift.shape[-1]
+    point = fit.coef + xp.where(xp.arange(fit.coef.shape[-1]) == 0, fit.level, 0)
+    shift = xp.broadcast_to(shift, (len(point), p))
+    finite = xp.isfinite(point.sum(-1) + shift.sum(-1))
     good = fit.certified & census.valid & finite & xp.isfinite(fit.pearson)
+    status = xp.where(fit.on_edge & (status != Status.SEPARATED), Status.BOUNDARY, status)
     status = xp.where(census.valid, xp.where(good, status, Status.NOT_CONVERGED), Status.INVALID)
-    coef, shift = (xp.where(finite[:, None], values, 0) for values in (coef, shift))
-    spread = (fit.root, fit.expected_root, fit.pearson) if settings.covariance else (None, None, None)
+    point, shift = (xp.where(finite[:, None], values, 0) for values in (point, shift))
+    spread = (fit.root, fit.expected_root, fit.pearson)
     root, expected_root, pearson = choose(good, spread, jax.tree.map(xp.zeros_like, spread))
+    extras = (point[:, p:], root[:, :, p:]) if settings.family.extra else (None, None)
+    root, pearson = (root[:, :p, :p], pearson) if settings.covariance else (None, None)
     n_missing = xp.where(xp.isfinite(census.n_missing), census.n_missing, 0)
-    fields = (coef, shift, root, pearson, census.nobs, n_missing, status, fit.n_iter, expected_root)
+    fields = (point[:, :p], shift, root, pearson, census.nobs, n_missing, status, fit.n_iter, expected_root, *extras)
     return Solution(*(None if field is None else field.astype(settings.dtype) for field in fields))

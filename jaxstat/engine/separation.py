@@ -26,38 +26,46 @@ class Partition(NamedTuple):
     """In the coordinates of `basis.shift`."""
 
 
-def suspect_rows(likelihood: Likelihood, end: Iterate) -> Array:
+def suspect_rows(likelihood: Likelihood, end: Iterate, signs: Array) -> Array:
     """The rows that could run off and fail the test, or whose score is lost in the others' rounding."""
-    source, family = likelihood.source, likelihood.family
+    source, (coef, family) = likelihood.source, likelihood.split(end.point)
     assert isinstance(source, InMemory)
     rows = source.rows
-    xp = namespace(end.point)
-    signs = family.runaway_signs(rows.y)
-    eta = source.design.predict(end.point)
-    terms = family.value_and_derivatives(eta if rows.offset is None else eta + rows.offset, rows.y)
-    slope, bend = (weigh(rows, term) for term in terms[1:])
+    xp = namespace(coef)
+    eta = source.design.predict(coef)
+    terms = family.terms(eta if rows.offset is None else eta + rows.offset, rows.y)
+    slope, bend = weigh(rows, terms.slopes[0]), weigh(rows, terms.bends[0][0])
     lost = float(np.finfo(slope.dtype).eps) ** 0.6 * (xp.abs(slope) + xp.abs(bend)).sum(-1, keepdims=True)
-    passes = signs * (slope / 2 - bend * source.design.predict(end.step)) > lost
+    passes = signs * (slope / 2 - bend * source.design.predict(end.step[:, : coef.shape[-1]])) > lost
     # An iterate that has every row on its own side is a separating direction already.
     complete = ((signs * eta > 0) | (rows.weight == 0)).all(-1, keepdims=True)
     return (rows.weight > 0) & (signs != 0) & (complete | ~passes)
 
 
 def remove_separated(
-    intercept: bool, partition: Partition, columns: Array, suspects: Array, signs: Array, point: Array, step: Array
+    intercept: bool, partition: Partition, columns: Array, suspects: Array, signs: Array, end: Iterate, ridge: Array
 ) -> Partition:
-    """Take out the suspects that a direction in the other rows' null space moves their own way, if it harms none."""
+    """Take out the suspects that a direction in the other rows' null space moves their own way, if it harms none.
+
+    If there are none, and the Hessian has lost the suspects in rounding, the basis is changed for one that keeps them.
+    """
     xp = namespace(suspects)
     old = partition.basis
-    guesses = xp.stack([old.coefficients(step), old.coefficients(point)], axis=1)
+    guesses = xp.stack([old.coefficients(end.step), old.coefficients(end.point)], axis=1)[..., : old.shift.shape[-1]]
     eps = float(np.finfo(guesses.dtype).eps)
 
     def attempt(
-        state: tuple[Array, ...], columns: Array, signs: Array, guesses: Array, partition: Partition
+        state: tuple[Array, ...],
+        columns: Array,
+        signs: Array,
+        guesses: Array,
+        partition: Partition,
+        ridge: Array,
+        persist: Array,
     ) -> tuple[Array, ...]:
         suspects, old = state[1], partition.basis
         rest = partition.active & ~suspects
-        basis = orthonormalise(columns, rest, intercept, old.kept)
+        basis = orthonormalise(columns, rest, intercept, old.kept, ridge)
         null = xp.where((old.kept & ~basis.kept)[..., None], basis.null, 0)
         moves = null @ (columns - basis.shift[..., None])
         gains = xp.where(suspects[:, None], signs[:, None] * moves, 0)
@@ -74,16 +82,42 @@ def remove_separated(
         least = xp.where(moved & best[..., None], gain, xp.inf).min((1, 2))
         direction = vecmat(xp.where(best[..., None], mixtures, 0).sum(1), null) / least[:, None]
         # Suspects that do not move go back, and the proof is made again with them among the rest.
-        return (proved != suspects).any(-1) & proved.any(-1), proved, basis, direction
+        # Where Newton's method has no more to tell, the same goes for those that the least harmful mixture harms.
+        harmed = gain < -noise
+        mildest = xp.arange(3) == xp.argmin(xp.where(harmed.any(-1), harmed.sum(-1), harmed.shape[-1] + 1), -1)[:, None]
+        unharmed = suspects & ~(harmed & mildest[..., None]).any(1) & (persist & harmed.any((1, 2)))[:, None]
+        remaining = choose(proved.any(-1), proved, unharmed)
+        again = (remaining != suspects).any(-1) & remaining.any(-1)
+        graded = update_members(state[-1], _graded, state[-2], columns, partition, rest, basis)
+        return again, remaining, basis, direction, graded, xp.zeros_like(again)
 
-    _, proved, basis, direction = while_loop(
+    unsound = ~end.curvature.proper & suspects.any(-1)
+    _, proved, basis, direction, graded, _ = while_loop(
         lambda state: state[0].any(),
-        lambda state: update_members(state[0], attempt, state, columns, signs, guesses, partition),
-        (suspects.any(-1), suspects, old, partition.direction),
+        lambda state: update_members(state[0], attempt, state, columns, signs, guesses, partition, ridge, unsound),
+        (suspects.any(-1), suspects, old, partition.direction, old, unsound),
     )
+    kept = Partition(partition.active, graded, recentre(partition.direction, graded.shift - old.shift))
+    kept = choose(unsound, kept, partition)
     # Rows taken out earlier must still move their own way, so their direction is made to dominate.
     earlier = recentre(partition.direction, basis.shift - old.shift)
     centred = columns - basis.shift[..., None]
     before, now = (xp.abs((vector[:, None] @ centred)[:, 0]) for vector in (earlier, direction))
     factor = 1 + xp.where(before > 0.5, now / xp.maximum(before, 0.5), 0).max(-1, keepdims=True)
-    return choose(proved.any(-1), Partition(partition.active & ~proved, basis, factor * earlier + direction), partition)
+    return choose(proved.any(-1), Partition(partition.active & ~proved, basis, factor * earlier + direction), kept)
+
+
+def _graded(_: Basis, columns: Array, partition: Partition, rest: Array, basis: Basis) -> Basis:
+    """A basis for all the active rows: `basis`, which is that of the `rest`, and its null vectors, exactly zero there."""
+    xp, old = namespace(columns, rest), partition.basis
+    free, centred = old.kept & ~basis.kept, columns - basis.shift[..., None]
+    moves = xp.where((partition.active & ~rest)[:, None] & free[..., None], basis.null @ centred, 0)
+    size = xp.where(free, xp.abs(moves).max(-1), 1)[..., None]
+    moves = xp.where(xp.abs(moves) > float(np.finfo(size.dtype).eps) ** 0.65 * size, moves / size, 0)
+    return old._replace(
+        columns=xp.where(partition.active[:, None], basis.transform @ centred, 0) + moves,
+        shift=basis.shift,
+        transform=xp.where(free[..., None], basis.null / size, basis.transform),
+        inverse=basis.inverse + free[..., None] * size * xp.eye(free.shape[-1], dtype=size.dtype),
+        null=recentre(old.null, (basis.shift - old.shift)[:, None]),
+    )

@@ -13,8 +13,6 @@ from jaxstat.engine.quick import fit_stacked
 from jaxstat.engine.tall import TALL_ELEMENTS, fit_tall
 from jaxstat.errors import Status
 
-_ROW_FIELDS = Problem._fields[1:-1]
-
 
 def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
     """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
@@ -39,19 +37,25 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
 
 def _fit_small(settings: Settings, problem: Problem) -> Solution:
     n, q = problem.X.shape
-    given = tuple([name for name in _ROW_FIELDS if getattr(problem, name) is not None])
-    table = np.zeros((q + len(given), padded_length(max(n, 64), 4)), settings.dtype)
+    vectors = problem.vectors
+    table = np.zeros((q + len(vectors), padded_length(max(n, 64), 4)), settings.dtype)
     table[:q, :n] = problem.X.T
-    for row, name in enumerate(given, q):
-        table[row, :n] = getattr(problem, name)
+    for row, values in enumerate(vectors.values(), q):
+        table[row, :n] = values
     table[q, n:] = np.nan
-    start = None if problem.start is None else problem.start.astype(settings.dtype)
-    packed = run_compiled(_small_kernel, (settings, given), table, start)
+    others = [
+        None if a is None else a.astype(settings.dtype) for a in (problem.start, problem.ridge, problem.parameters)
+    ]
+    packed = run_compiled(_small_kernel, (settings, tuple(vectors)), table, *others)
     return unpack(packed, settings, q + settings.intercept, table.shape[1] - n)
 
 
-def _small_kernel(static: tuple[Settings, tuple[str, ...]], table: Array, start: Array) -> Array:
+def _small_kernel(
+    static: tuple[Settings, tuple[str, ...]], table: Array, start: Array, ridge: Array, parameters: Array
+) -> Array:
     settings, given = static
     q = len(table) - len(given)
     vectors = dict(zip(given, table[q:], strict=True))
-    return pack(fit_stacked(settings, Problem(table[:q].T, start=start, **vectors), 1))[0]
+    return pack(
+        fit_stacked(settings, Problem(table[:q].T, start=start, ridge=ridge, parameters=parameters, **vectors), 1)
+    )[0]

@@ -10,6 +10,7 @@ from jaxstat.engine.traced import fit_traced
 
 def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *, repeated: bool = False) -> Solution:
     """Fit NumPy or traced arrays. `repeated` says that their shape is likely to come again."""
+    problem = problem.for_engine()
     if is_traced(*problem):
         return fit_traced(settings, problem)
     if groups is not None:
@@ -17,4 +18,4 @@ def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *,
     size = problem.size
     if size is None:
         return fit_single(settings, problem, repeated)
-    return fit_batch(settings, Members(size, problem.members, repeated))
+    return fit_batch(settings, Members(size, problem.members, repeated, problem.largest_ridge))

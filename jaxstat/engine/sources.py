@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 class Source(Protocol):
     @property
+    def rows(self) -> Rows: ...
+
+    @property
     def scale(self) -> Array:
         """Each column's root mean square, so that `scale * step` measures a step in units of `eta`."""
 
@@ -63,16 +66,15 @@ class Streamed(NamedTuple):
         def part(index: Array) -> T:
             # The last block overlaps the one before it, and gives the rows that they share no weight.
             start = jnp.minimum(index * length, n - length)
-            rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length, -1), self.rows)
+            rows = self.rows.changed(lambda field: lax.dynamic_slice_in_dim(field, start, length, -1))
             rows = rows._replace(weight=jnp.where(start + jnp.arange(length) >= index * length, rows.weight, 0))
             return function(self._design(lax.dynamic_slice_in_dim(self.X, start, length), rows), rows)
 
         return jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length))))
 
     def _block(self, at: slice) -> tuple[Design, Rows]:
-        y, weight, offset = self.rows
-        rows = Rows(y[:, at], weight[:, at], None if offset is None else offset[:, at])
-        return self._design(self.X[at].astype(y.dtype, copy=False), rows), rows
+        rows = self.rows.changed(lambda field: field[:, at])
+        return self._design(self.X[at].astype(rows.y.dtype, copy=False), rows), rows
 
     def _design(self, X: Array, rows: Rows) -> Design:
         if self.raw:

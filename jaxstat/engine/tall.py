@@ -24,7 +24,7 @@ def fit_tall(settings: Settings, problem: Problem) -> Solution:
     xp = namespace(rows.weight)
     shift, scale = _moments(problem.X, rows.weight[0] > 0, settings)
     raw = xp is np and finite and bool((np.abs(shift) < 1e3 * scale).all())
-    source = Streamed(problem.X, rows, shift[0, 1:] if settings.intercept else None, scale, raw)
+    source = Streamed(problem.X, rows.penalised(), shift[0, 1:] if settings.intercept else None, scale, raw)
 
     start = None if problem.start is None else recentre(problem.start[None].astype(settings.dtype), shift)
     cheap = (
@@ -51,7 +51,8 @@ def _scan(problem: Problem, settings: Settings) -> tuple[Rows, Census, bool]:
     if len(parts) == 1:
         return parts[0]
     rows, censuses, finite = zip(*parts, strict=True)
-    joined = jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=-1), *rows)
+    vectors = jax.tree.map(lambda *pieces: np.concatenate(pieces, axis=-1), *(part[:3] for part in rows))
+    joined = Rows._make((*vectors, *rows[0][3:]))
     return joined, Census(*map(sum, zip(*censuses, strict=True))), all(finite)
 
 
@@ -84,6 +85,6 @@ def _subsample(source: Streamed) -> Cheap:
     """Its fit gives a start and a Hessian, which let most passes over the data form a gradient alone."""
     xp = namespace(source.X)
     every = slice(None, None, _SUBSAMPLE_STRIDE)
-    rows = jax.tree.map(lambda values: xp.array(values[:, every]), source.rows)
+    rows = source.rows.changed(lambda field: xp.array(field[:, every]))
     rows = rows._replace(weight=rows.weight * (source.rows.weight.sum() / rows.weight.sum()))
     return Cheap(source._replace(X=xp.array(source.X[every]), rows=rows), 3e-3, 0.05)

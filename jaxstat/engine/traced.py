@@ -28,7 +28,7 @@ def _fit(settings: Settings, problem: Problem) -> Solution:
     else:
         own, common = problem.split()
         rough = starts_in_single(settings, size * n)
-        shared = None if common.X is None else share_design(common, settings, rough)
+        shared = None if common.X is None else share_design(common, settings, rough, problem.largest_ridge)
         if shared is not None:
             gaps = jax.tree.map(jnp.add, gaps, shared.basis.gaps)
         solution = fit_blocks(settings, own, common, shared, quick_block_size(n, p, shared is not None), rough)

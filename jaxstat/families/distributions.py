@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, namespace, special
 from jaxstat.errors import DataError
 from jaxstat.families.links import Link
-from jaxstat.families.special import half_poisson_deviance, poisson_log_mass
+from jaxstat.families.special import half_poisson_deviance, log_rising_ratio, poisson_log_mass
 
 
 class Mean(NamedTuple):
@@ -23,6 +23,7 @@ class Mean(NamedTuple):
     value: Array
     log: Array = None
     log_complement: Array = None
+    parameters: tuple[Array, ...] = ()
 
 
 class Distribution(ABC):
@@ -34,7 +35,7 @@ class Distribution(ABC):
     """Links under which the log-likelihood is concave and defined for every `eta`."""
 
     @abstractmethod
-    def loglik(self, link: Link, eta: Array, y: Array) -> Array:
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
         """The log-likelihood at unit weight and dispersion, less the terms that do not involve `eta`."""
 
     @abstractmethod
@@ -48,7 +49,7 @@ class Distribution(ABC):
         """The full log-density, with R's reading of prior weights."""
 
     @abstractmethod
-    def sample(self, rng: np.random.Generator, mean: Array, weight: Array, dispersion: float, count: int) -> Array:
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
         """`count` response vectors with variance `dispersion * V(mean) / weight`."""
 
     def admits(self, y: Array) -> Array:
@@ -72,7 +73,7 @@ class Gaussian(Distribution):
     canonical_link = "identity"
     concave_links = ("identity",)
 
-    def loglik(self, link: Link, eta: Array, y: Array) -> Array:
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
         return -((y - link.mean(eta)) ** 2) / 2
 
     def deviance(self, mean: Mean, y: Array) -> Array:
@@ -86,8 +87,8 @@ class Gaussian(Distribution):
         misfit = weight * self.deviance(mean, y) / xp.where(dispersion > 0, dispersion, 1)
         return -(misfit + xp.log(2 * math.pi * dispersion / weight)) / 2
 
-    def sample(self, rng: np.random.Generator, mean: Array, weight: Array, dispersion: float, count: int) -> Array:
-        return mean + np.sqrt(dispersion / weight) * rng.standard_normal((count, len(mean)))
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
+        return mean.value + np.sqrt(dispersion / weight) * rng.standard_normal((count, len(weight)))
 
 
 class Binomial(Distribution):
@@ -97,7 +98,7 @@ class Binomial(Distribution):
     canonical_link = "logit"
     concave_links = ("logit", "probit", "cloglog")
 
-    def loglik(self, link: Link, eta: Array, y: Array) -> Array:
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
         log_mean, log_complement = link.logs(eta)
         return y * log_mean + (1 - y) * log_complement
 
@@ -118,12 +119,12 @@ class Binomial(Distribution):
             - poisson_log_mass(size, log_size)
         )
 
-    def sample(self, rng: np.random.Generator, mean: Array, weight: Array, dispersion: float, count: int) -> Array:
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
         if (weight != np.round(weight)).any():
             raise DataError("a binomial response can be simulated only where `weights` times `trials` is whole")
         if (weight == 1).all():
-            return rng.random((count, len(mean))) < mean
-        return rng.binomial(weight.astype(np.int64), mean, (count, len(mean))) / weight
+            return rng.random((count, len(weight))) < mean.value
+        return rng.binomial(weight.astype(np.int64), mean.value, (count, len(weight))) / weight
 
     def initial_mean(self, y: Array, average: Array) -> Array:
         return (y + average) / 2
@@ -136,7 +137,7 @@ class Poisson(Distribution):
     canonical_link = "log"
     concave_links = ("log",)
 
-    def loglik(self, link: Link, eta: Array, y: Array) -> Array:
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
         return y * link.logs(eta)[0] - link.mean(eta)
 
     def deviance(self, mean: Mean, y: Array) -> Array:
@@ -148,14 +149,47 @@ class Poisson(Distribution):
     def log_density(self, mean: Mean, y: Array, weight: Array, trials: Array | None, dispersion: Array) -> Array:
         return weight * poisson_log_mass(y, mean.log)
 
-    def sample(self, rng: np.random.Generator, mean: Array, weight: Array, dispersion: float, count: int) -> Array:
-        return rng.poisson(mean * weight, (count, len(mean))) / weight
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
+        return rng.poisson(mean.value * weight, (count, len(weight))) / weight
 
     def initial_mean(self, y: Array, average: Array) -> Array:
         # Toward the average by at most the count's own noise, which suits weak and strong effects alike.
         xp = namespace(y, average)
         noise = xp.sqrt(y)
         return y + xp.clip(0.8 * (average - y), -1.5 * noise, 1.5 * noise + 1)
+
+
+class NegativeBinomial(Poisson):
+    """Variance `mean + mean**2 / theta`. Its one parameter is `log(theta)`."""
+
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
+        return _beyond_poisson(jnp.exp(parameters[0]), link.mean(eta), y) + y * link.logs(eta)[0]
+
+    def deviance(self, mean: Mean, y: Array) -> Array:
+        xp = namespace(mean.value, y, *mean.parameters)
+        total = y + xp.exp(mean.parameters[0])
+        change = (mean.value - y) / total
+        return 2 * (half_poisson_deviance(y, mean.log) - total * (change - xp.log1p(change)))
+
+    def pearson_residual(self, mean: Mean, y: Array) -> Array:
+        spread = namespace(*mean.parameters).exp(-mean.parameters[0])
+        return _standardize(y - mean.value, mean.value * (1 + spread * mean.value))
+
+    def log_density(self, mean: Mean, y: Array, weight: Array, trials: Array | None, dispersion: Array) -> Array:
+        xp = namespace(mean.value, y, *mean.parameters)
+        beyond = _beyond_poisson(xp.exp(mean.parameters[0]), mean.value, y)
+        return weight * (beyond + y * mean.log - special(xp).gammaln(y + 1))
+
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
+        if (weight != 1).any():
+            raise DataError("a negative binomial response with weights has no distribution to draw from")
+        theta = np.exp(mean.parameters[0])
+        return rng.poisson(rng.gamma(theta, mean.value / theta, (count, len(weight))))
+
+
+def _beyond_poisson(theta: Array, mean: Array, y: Array) -> Array:
+    """What stands in the negative binomial's log-probability where the Poisson's has `-mean`."""
+    return log_rising_ratio(theta, y) - (y + theta) * namespace(theta, mean).log1p(mean / theta)
 
 
 class Gamma(Distribution):
@@ -165,7 +199,7 @@ class Gamma(Distribution):
     canonical_link = "inverse"
     concave_links = ("log",)
 
-    def loglik(self, link: Link, eta: Array, y: Array) -> Array:
+    def loglik(self, link: Link, eta: Array, y: Array, *parameters: Array) -> Array:
         log_mean = link.logs(eta)[0]
         return -y * jnp.exp(-log_mean) - log_mean
 
@@ -183,9 +217,9 @@ class Gamma(Distribution):
         density = poisson_log_mass(shape, xp.log(shape * y) - mean.log) + xp.log(shape / y)
         return xp.where(dispersion > 0, density, xp.inf)
 
-    def sample(self, rng: np.random.Generator, mean: Array, weight: Array, dispersion: float, count: int) -> Array:
+    def sample(self, rng: np.random.Generator, mean: Mean, weight: Array, dispersion: float, count: int) -> Array:
         shape = weight / dispersion
-        return rng.gamma(shape, mean / shape, (count, len(mean)))
+        return rng.gamma(shape, mean.value / shape, (count, len(weight)))
 
     def admits(self, y: Array) -> Array:
         return y > 0

@@ -1,16 +1,16 @@
-"""A GLM family: a distribution and a link, and all that follows from the pair."""
+"""The built-in families: a distribution and a link, and all that follows from the pair."""
 
 import math
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, namespace, rowwise
 from jaxstat.errors import check_choice
-from jaxstat.families.distributions import Binomial, Distribution, Gamma, Gaussian, Mean, Poisson
+from jaxstat.families.base import RowFamily
+from jaxstat.families.distributions import Binomial, Distribution, Gamma, Gaussian, Mean, NegativeBinomial, Poisson
 from jaxstat.families.links import LINKS
 
 _DISTRIBUTIONS: dict[str, Distribution] = {
@@ -18,30 +18,37 @@ _DISTRIBUTIONS: dict[str, Distribution] = {
     "binomial": Binomial(),
     "poisson": Poisson(),
     "gamma": Gamma(),
+    "negative_binomial": NegativeBinomial(),
     "quasibinomial": Binomial(),
     "quasipoisson": Poisson(),
 }
 
 
-class GLMFamily:
+POISSON_LOG_THETA = 40.0
+"""Stands for an infinite theta: the negative binomial is then the Poisson, to rounding."""
+
+
+class GLMFamily(RowFamily):
     """Made by `get_family`, once for each pair, so that equal settings share their compiled code."""
 
-    def __init__(self, name: str, link: str) -> None:
+    def __init__(self, name: str, link: str, estimate_theta: bool) -> None:
+        super().__init__()
         self.name = name
+        self.extra = ("log_theta",) * estimate_theta
         self.distribution = _DISTRIBUTIONS[name]
         self.link = LINKS[link]
+        self.has_units = self.link.has_units
+        self.requirement = self.distribution.requirement
+        self.harmless_eta = 2.0 if link == "inverse" else 0.5 if self.has_units else -0.5
         self.is_quasi = name.startswith("quasi")
         self.is_binomial = isinstance(self.distribution, Binomial)
-        self.has_dispersion = name not in ("binomial", "poisson")
-        self.is_canonical = link == self.distribution.canonical_link
+        self.has_dispersion = name not in ("binomial", "poisson", "negative_binomial")
+        self.is_canonical = link == self.distribution.canonical_link and name != "negative_binomial"
         self.is_concave = link in self.distribution.concave_links
         self.is_least_squares = (name, link) == ("gaussian", "identity")
         self.allows_firth = (name, link) in (("binomial", "logit"), ("poisson", "log"))
         lows, highs = zip(self.distribution.means, self.link.means, strict=True)
         self.means = (max(lows), min(highs))
-        self.ends = (-math.inf, math.inf)
-        """`eta` at the lowest and at the highest mean."""
-        self.can_separate = False
         if self.means[0] == 0 and (name, link) != ("gaussian", "sqrt"):
             means = np.array(self.means)
             with np.errstate(divide="ignore"):
@@ -50,37 +57,49 @@ class GLMFamily:
             self.can_separate = bool((np.isinf(ends) & np.isfinite(means) & self.distribution.admits(means)).any())
         self.is_bounded = any(map(math.isfinite, self.ends))
 
-    def __reduce__(self) -> tuple[Any, tuple[str, str]]:
-        return get_family, (self.name, self.link.name)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (self.name, self.link.name, bool(self.extra))
 
-    def loglik(self, eta: Array, y: Array) -> Array:
-        return self.distribution.loglik(self.link, eta, y)
+    def __copy__(self) -> "GLMFamily":
+        twin = object.__new__(GLMFamily)
+        twin.__dict__.update(self.__dict__)
+        return twin
 
-    def derivatives(self, eta: Array, y: Array, order: int = 2) -> tuple[Array, ...]:
-        """Each row's score in `eta`, then minus each higher derivative of its log-likelihood, up to `order`."""
-        return rowwise(_derivatives, (self, order, False), eta, y)
+    @property
+    def needs_value(self) -> bool:
+        return not self.is_concave
 
-    def value_and_derivatives(self, eta: Array, y: Array) -> tuple[Array, ...]:
-        """The log-likelihood, minus infinity outside the link's domain, and then `derivatives`."""
-        return rowwise(_derivatives, (self, 2, True), eta, y)
+    @property
+    def first(self) -> RowFamily:
+        return get_family("poisson", self.link.name) if self.extra else self
+
+    def loglik(self, eta: Array, y: Array, *parameters: Array) -> Array:
+        return self.distribution.loglik(self.link, eta, y, *parameters)
+
+    def mean_function(self, eta: Array, *parameters: Array) -> Array:
+        return self.link.mean(eta)
+
+    def mean(self, eta: Array) -> Mean:
+        mean = Mean(eta) if self.is_least_squares else Mean(*rowwise(_mean, self.unbound, eta))
+        return mean._replace(parameters=self.parameters)
 
     def expected_curvature(self, eta: Array) -> Array:
         # The curvature is linear in the response, so its expectation is its value at the mean.
         return self.derivatives(eta, self.mean(eta).value)[1]
 
-    def mean(self, eta: Array) -> Mean:
-        """The mean at `eta`, or its limit where `eta` is infinite."""
-        return Mean(eta) if self.is_least_squares else Mean(*rowwise(_mean, self, eta))
+    def pearson_residual(self, eta: Array, y: Array) -> Array:
+        return self.distribution.pearson_residual(self.mean(eta), y)
 
-    def contains(self, eta: Array) -> Array:
-        return (eta > min(self.ends)) & (eta < max(self.ends))
+    def deviance(self, eta: Array, y: Array) -> Array:
+        return self.distribution.deviance(self.mean(eta), y)
 
-    def room(self, eta: Array) -> Array:
-        """The distance to the nearer end of `eta`'s range; negative outside it."""
-        return namespace(eta).minimum(eta - min(self.ends), max(self.ends) - eta)
+    def log_density(self, eta: Array, y: Array, weight: Array, trials: Array, dispersion: Array) -> Array:
+        return self.distribution.log_density(self.mean(eta), y, weight, trials, dispersion)
+
+    def admits(self, y: Array) -> Array:
+        return self.distribution.admits(y)
 
     def runaway_signs(self, y: Array) -> Array:
-        """+1 or -1 for a row whose likelihood keeps rising as `eta` goes that way to infinity, else 0."""
         xp = namespace(y)
         low, high = (math.copysign(math.isinf(end), end) for end in self.ends)
         return (xp.where(y <= self.means[0], low, 0) + xp.where(y >= self.means[1], high, 0)).astype(y.dtype)
@@ -100,40 +119,23 @@ class GLMFamily:
             small = xp.minimum(small, 0.1)
         return xp.where((mean > self.means[0]) & (mean != 0), mean, small)
 
-    @property
-    def harmless_eta(self) -> float:
-        """A predictor that is valid under every distribution, to stand in for rows that are left out."""
-        return 2.0 if self.link.name == "inverse" else 0.5 if self.link.has_units else -0.5
-
-
-def _derivatives(request: tuple[GLMFamily, int, bool], eta: Array, y: Array) -> tuple[Array, ...]:
-    family, order, with_value = request
-
-    def up_to(order: int, eta: Array) -> tuple[Array, ...]:
-        if order == 0:
-            return (family.loglik(eta, y),)
-        lower, higher = jax.jvp(lambda eta: up_to(order - 1, eta), (eta,), (jnp.ones_like(eta),))
-        return (*lower, higher[-1])
-
-    value, score, *higher = up_to(order, eta)
-    derivatives = (score, *(-term for term in higher))
-    return (jnp.where(family.contains(eta), value, -jnp.inf), *derivatives) if with_value else derivatives
-
 
 def _mean(family: GLMFamily, eta: Array) -> tuple[Array, ...]:
     # Logarithms are taken just short of the limit, so that zero times one of them is zero.
     far = math.sqrt(jnp.finfo(eta.dtype).max) / 4
     near = jnp.clip(eta, -far, far)
-    mean = family.link.mean(near if family.link.means[1] == 1 else eta)
+    mean = jnp.where(jnp.isinf(eta), jnp.where(eta == family.ends[0], *family.means), family.link.mean(near))
     logs = family.link.logs(near)[: family.distribution.logs_used]
     return (mean, *(jnp.maximum(log, -far * far) for log in logs))
 
 
-def get_family(name: str, link: str | None = None) -> GLMFamily:
+def get_family(name: str, link: str | None = None, estimate_theta: bool = False) -> GLMFamily:
     check_choice("family", name, _DISTRIBUTIONS)
     link = _DISTRIBUTIONS[name].canonical_link if link is None else link
     check_choice("link", link, LINKS)
-    return _interned(name, link)
+    return _interned(name, link, estimate_theta)
 
 
-_interned = cache(GLMFamily)
+@cache
+def _interned(name: str, link: str, estimate_theta: bool) -> GLMFamily:
+    return GLMFamily(name, link, estimate_theta)

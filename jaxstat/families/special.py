@@ -118,12 +118,28 @@ def half_poisson_deviance(count: Array, log_rate: Array) -> Array:
     return xp.where(positive, count * (xp.expm1(gap) - gap), xp.exp(log_rate))
 
 
+def _stirling_error(x: Array) -> Array:
+    """What Stirling's formula leaves of `log(x!)`, for `x` of 10 and more."""
+    u = 1 / x**2
+    return (1 / 12 - u * (1 / 360 - u * (1 / 1260 - u * (1 / 1680 - u * (1 / 1188 - u * 691 / 360360))))) / x
+
+
+def log_rising_ratio(theta: Array, count: Array) -> Array:
+    """`log(gamma(theta + count) / gamma(theta) / theta**count)`, which tends to zero as `theta` grows.
+
+    Log-gamma functions would cancel there, and their derivatives cost ten times as much.
+    """
+    xp = namespace(theta, count)
+    shifted = theta + 10
+    total = (count + shifted - 0.5) * xp.log1p(count / shifted) + count * (xp.log1p(10 / theta) - 1)
+    total = total + _stirling_error(count + shifted) - _stirling_error(shifted)
+    return total - sum(xp.log1p(count / (theta + step)) for step in range(10))
+
+
 def poisson_log_mass(count: Array, log_rate: Array) -> Array:
     """The Poisson log-probability at any real `count >= 0`. Binomial and gamma densities are made from it."""
     xp = namespace(count, log_rate)
     direct = count * log_rate - xp.exp(log_rate) - special(xp).gammaln(count + 1)
     large = xp.maximum(count, _STIRLING_FROM)
-    u = 1 / large**2
-    stirling = (1 / 12 - u * (1 / 360 - u * (1 / 1260 - u * (1 / 1680 - u / 1188)))) / large
-    saddle = -half_poisson_deviance(large, log_rate) - xp.log(2 * math.pi * large) / 2 - stirling
+    saddle = -half_poisson_deviance(large, log_rate) - xp.log(2 * math.pi * large) / 2 - _stirling_error(large)
     return xp.where(count > _STIRLING_FROM, saddle, direct)

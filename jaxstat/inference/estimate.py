@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.engine.implicit import withhold
+from jaxstat.engine.linalg import inverse_root, matvec, vecmat
+from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.distributions import f_critical, f_tail
 
@@ -28,43 +29,104 @@ class Estimate(NamedTuple):
 
     value: Array
     root: Array
-    """The covariance is `root @ root.T`."""
+    """The covariance is `root @ meat @ root.T`, and `meat` is the identity unless it is given."""
     df: Array
-    """Of the t distribution, for each member; infinite for z."""
-    no_value: Array
-    fill: Array
-    no_error: Array
+    """Of the t distribution, for each member; None for z."""
+    no_value: Array = None
+    fill: Array = None
+    """What stands for a missing value, where that is not NaN."""
+    no_error: Array = None
+    meat: Array = None
+    span: Array = None
+    """The dimension that Scheffé's limits cover, if this is derived from a larger estimate."""
 
     def coef(self) -> Array:
-        return withhold(self.value, self.no_value, self.fill)
+        return withhold(self.value, self.no_value, np.nan if self.fill is None else self.fill)
 
     def se(self) -> Array:
         return withhold(self._error(), self.no_error)
 
     def cov(self) -> Array:
         missing = None if self.no_error is None else self.no_error[..., None] | self.no_error[..., None, :]
-        return withhold(self.root @ self.root.mT, missing)
+        return withhold(self._weighted_root() @ self.root.mT, missing)
 
     def stat(self) -> Array:
         return withhold(self.value / self._error(), self.no_error)
 
     def pvalue(self) -> Array:
-        return withhold(f_tail((self.value / self._error()) ** 2, 1, self.df[..., None]), self.no_error)
+        return withhold(f_tail((self.value / self._error()) ** 2, 1, self._denominator()[..., None]), self.no_error)
 
     def limits(self, level: float, method: str) -> Array:
         check_level(level)
         check_choice("method", method, ("wald", "bonferroni", "scheffe"))
         xp = namespace(self.value, level)
-        count = self.value.shape[-1] if self.no_value is None else xp.maximum((~self.no_value).sum(-1), 1)
         if method == "scheffe":
-            multiple = count * f_critical(1 - level, count, self.df)
+            multiple = self.dimension() * f_critical(1 - level, self.dimension(), self._denominator())
         else:
-            multiple = f_critical((1 - level) / (count if method == "bonferroni" else 1), 1, self.df)
+            multiple = f_critical(
+                (1 - level) / (self._count() if method == "bonferroni" else 1), 1, self._denominator()
+            )
         half = xp.sqrt(multiple).astype(self.value.dtype)[..., None] * self._error()
         missing = None if self.no_error is None else self.no_error[..., None]
         return withhold(xp.stack([self.value - half, self.value + half], axis=-1), missing)
 
+    def dimension(self) -> Array:
+        return self._count() if self.span is None else self.span
+
+    def combine(self, rows: Array) -> "Estimate":
+        """The estimate of `rows @ value`, missing wherever it involves what is missing."""
+
+        def involves(mask: Array) -> Array:
+            return None if mask is None else ((rows != 0) & mask[..., None, :]).any(-1)
+
+        value, no_value, no_error = matvec(rows, self.value), involves(self.no_value), involves(self.no_error)
+        return Estimate(value, rows @ self.root, self.df, no_value, None, no_error, self.meat, self.dimension())
+
+    def at(self, value: Array, lost: Array) -> "Estimate":
+        """A function's linear approximation, moved to the function's own value; missing also where `lost`."""
+        no_value, no_error = (lost if mask is None else mask | lost for mask in (self.no_value, self.no_error))
+        return self._replace(value=value, no_value=no_value, fill=None, no_error=no_error)
+
+    def test(self, value: Array, alternative: str) -> Test:
+        """That every entry equals `value`."""
+        check_choice("alternative", alternative, ("two-sided", "greater", "less"))
+        xp, q = namespace(self.value, value), self.value.shape[-1]
+        if alternative != "two-sided" and q != 1:
+            raise DataError(f"alternative={alternative!r} needs a hypothesis of one row, and this has {q}")
+        error = self._error()
+        missing = ~(error > 0).all(-1) | (False if self.no_error is None else self.no_error.any(-1))
+        error = xp.where(missing[..., None], 1, error)
+        distance = (self.value - value) / error
+        correlation = self._weighted_root() @ self.root.mT / error[..., None] / error[..., None, :]
+
+        def factor(singular: Array) -> Array:
+            matrix = xp.where(singular[..., None, None], xp.eye(q, dtype=error.dtype), correlation)
+            return inverse_root(matrix.reshape(-1, q, q)).reshape(matrix.shape)
+
+        # Few clusters make a sandwich covariance singular.
+        missing = missing | ~((factor(missing) ** 2).sum((-2, -1)) < float(np.finfo(error.dtype).eps) ** -0.85)
+        square = (vecmat(distance, factor(missing)) ** 2).sum(-1)
+        pvalue = f_tail(square / q, q, self._denominator())
+        if alternative != "two-sided":
+            pvalue = xp.where((distance[..., 0] > 0) == (alternative == "greater"), pvalue / 2, 1 - pvalue / 2)
+        stat, df = (square, q) if self.df is None else (square / q, (q, withhold(self.df, missing)[()]))
+        return Test(withhold(stat, missing)[()], df, withhold(pvalue, missing)[()])
+
+    def _denominator(self) -> Array:
+        return np.asarray(np.inf, self.value.dtype) if self.df is None else self.df
+
+    def _count(self) -> Array:
+        return (
+            np.asarray(self.value.shape[-1])
+            if self.no_value is None
+            else namespace(self.no_value).maximum((~self.no_value).sum(-1), 1)
+        )
+
+    def _weighted_root(self) -> Array:
+        return self.root if self.meat is None else self.root @ self.meat
+
     def _error(self) -> Array:
         xp = namespace(self.root)
-        variance = (self.root * self.root).sum(-1)
+        variance = (self._weighted_root() * self.root).sum(-1)
+        variance = variance if self.meat is None else xp.maximum(variance, 0)
         return xp.sqrt(variance if self.no_error is None else xp.where(self.no_error, 1, variance))

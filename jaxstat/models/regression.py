@@ -4,12 +4,23 @@ import sys
 from collections import ChainMap
 from typing import Any
 
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import as_numbers
 from jaxstat.data.inputs import read_inputs
-from jaxstat.errors import DataError, check_choice
-from jaxstat.families import get_family
-from jaxstat.models.fitting import fit_model, make_settings
+from jaxstat.engine.problem import Settings
+from jaxstat.errors import DataError
+from jaxstat.families import CustomFamily, Family, RowFamily, get_family
+from jaxstat.families.custom import stage_family
+from jaxstat.families.family import POISSON_LOG_THETA
+from jaxstat.inference.sandwich import SANDWICHES
+from jaxstat.models.fitting import fit_model
+from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.linear import LinearFit
+
+_COVARIANCES = ("observed", "expected", *SANDWICHES)
 
 
 def lm(
@@ -25,16 +36,18 @@ def lm(
     offset: Any = None,
     by: Any = None,
     cov: str = "observed",
+    cluster: Any = None,
     dtype: Any = None,
 ) -> LinearFit:
     """Fit a linear model by least squares: `lm(formula, frame)` or `lm(X, y)`.
 
     Leading axes of `X`, `y` and the row options are a batch. The arguments are those of `glm`.
     """
-    check_choice("cov", cov, ("observed", "expected"))
-    options = _given(weights=weights, freq=freq, offset=offset, by=by)
+    dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC1")
+    options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
     inputs = read_inputs(design, source, data, y, intercept, options, False, _callers_scope(design))
-    return fit_model(LinearFit, make_settings(get_family("gaussian"), inputs.labels.intercept, dtype), inputs, None)
+    settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *read_stopping(None, 1, dtype))
+    return fit_model(LinearFit, settings, inputs, sandwich)
 
 
 def glm(
@@ -42,7 +55,7 @@ def glm(
     source: Any = None,
     /,
     *,
-    family: str = "gaussian",
+    family: str | Family = "gaussian",
     link: str | None = None,
     data: Any = None,
     y: Any = None,
@@ -53,10 +66,13 @@ def glm(
     offset: Any = None,
     by: Any = None,
     cov: str = "observed",
+    cluster: Any = None,
+    theta: Any = None,
+    ridge: Any = None,
     firth: bool = False,
     start: Any = None,
     tol: float | None = None,
-    max_iter: int = 100,
+    max_iter: int = 1000,
     dtype: Any = None,
 ) -> GLMFit:
     """Fit a generalized linear model by maximum likelihood: `glm(formula, frame)` or `glm(X, y)`.
@@ -64,7 +80,8 @@ def glm(
     Leading axes of `X`, `y` and the row options are a batch. With a frame, a row option may name a column.
 
     Args:
-        family: "gaussian", "binomial", "poisson", "gamma", "quasibinomial" or "quasipoisson".
+        family: "gaussian", "binomial", "poisson", "gamma", "negative_binomial", "quasibinomial", "quasipoisson",
+            or a `Family`.
         link: "logit", "probit", "cloglog", "log", "identity", "inverse" or "sqrt"; by default R's for the family.
         data: The frame, if it is not the second argument.
         y: The response, if it is not the second argument or on the formula's left.
@@ -74,28 +91,76 @@ def glm(
         freq: How many times each row occurs.
         offset: Added to the linear predictor.
         by: Labels that split the rows into groups, each with its own fit.
-        cov: "observed" inverts the Hessian; "expected" inverts its expectation, as R does.
+        cov: "observed" inverts the Hessian; "expected" inverts its expectation, as R does; "HC0" to "HC3" are
+            sandwich forms.
+        cluster: Labels for a clustered covariance.
+        theta: Fixes the negative binomial's theta: one number, or one for each member.
+        ridge: Takes `ridge / 2` times the slopes' sum of squares off the log-likelihood; one number or one a member.
         firth: Whether to add Firth's penalty, for the logit and the log-link Poisson.
         start: Coefficients to start from, `(p,)` or `(B, p)`.
         tol: Stop when a Newton step changes the linear predictor by less; 1e-8 by default.
         max_iter: The most Newton steps.
         dtype: "float64", the default, or "float32".
     """
-    model = get_family(family, link)
-    check_choice("cov", cov, ("observed", "expected"))
+    dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC0")
+    model, parameters = _read_family(family, link, theta, dtype)
     if trials is not None and not model.is_binomial:
-        raise DataError(f"trials= is for the binomial families, not {family!r}")
-    if firth not in (False, True) or (firth and not model.allows_firth):
-        raise DataError("firth=True is for the binomial family with the logit link and the Poisson with the log link")
-    options = _given(weights=weights, freq=freq, trials=trials, offset=offset, by=by)
+        raise DataError(f"trials= is for the binomial families, not {model.name!r}")
+    if firth not in (False, True):
+        raise DataError(f"firth must be True or False; got {firth!r}")
+    if firth and (not model.allows_firth or ridge is not None):
+        raise DataError("firth=True is for the binomial's logit link and the Poisson's log link, without ridge")
+    expected = (cov == "expected" or (sandwich is not None and not model.is_custom)) and not model.is_canonical
+    if expected and isinstance(model, CustomFamily):
+        for function in ("mean", "variance"):
+            model.require(function, "cov='expected'")
+    options = given(weights=weights, freq=freq, trials=trials, offset=offset, by=by, cluster=cluster)
     inputs = read_inputs(design, source, data, y, intercept, options, model.is_binomial, _callers_scope(design))
-    expected = cov == "expected" and not model.is_canonical
-    settings = make_settings(model, inputs.labels.intercept, dtype, tol, max_iter, bool(firth), expected)
-    return fit_model(GLMFit, settings, inputs, start)
+    settings = Settings(
+        model, inputs.labels.intercept, dtype, *read_stopping(tol, max_iter, dtype), bool(firth), expected
+    )
+    names = inputs.labels.names
+    if start is not None:
+        start = _read_start(start, len(names), inputs.problem.size is not None)
+    if ridge is not None:
+        ridge = _per_member(ridge, "ridge", False) * np.array([name != "Intercept" for name in names], dtype)
+    return fit_model(GLMFit, settings, inputs, sandwich, **given(start=start, ridge=ridge, parameters=parameters))
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _read_family(family: Any, link: str | None, theta: Any, dtype: np.dtype) -> tuple[RowFamily, Array]:
+    """The family for the engine, and its fixed parameters."""
+    if theta is not None and family != "negative_binomial":
+        raise DataError("theta= is for family='negative_binomial'")
+    if isinstance(family, Family):
+        if link is not None:
+            raise DataError("link= does not apply to a js.Family, whose loglik takes the linear predictor")
+        return stage_family(family, dtype)
+    if theta is None:
+        return get_family(family, link, family == "negative_binomial"), None
+    theta = _per_member(theta, "theta", True)
+    xp = namespace(theta)
+    return get_family(family, link), xp.minimum(xp.log(theta.astype(dtype)), POISSON_LOG_THETA)
+
+
+def _per_member(given: Any, name: str, positive: bool) -> Array:
+    """As `(1,)` or `(B, 1)`. In a batch, a member whose value is NaN is invalid."""
+    values = as_numbers(given, name)
+    if values.ndim > 1:
+        raise DataError(f"{name} has shape {values.shape}, but must be one number or one for each member")
+    if not is_traced(values):
+        allowed = values > 0 if positive else (values >= 0) & np.isfinite(values)
+        if not (allowed | (np.isnan(values) & bool(values.ndim))).all():
+            raise DataError(f"{name} must be {'positive' if positive else 'finite and not negative'}")
+    return values[..., None]
+
+
+def _read_start(given: Any, p: int, batch: bool) -> Array:
+    start = as_numbers(given, "start")
+    if start.shape[-1:] != (p,) or start.ndim > 1 + batch:
+        raise DataError(f"start has shape {start.shape}, but needs a value for each of the {p} coefficients")
+    if not is_traced(start) and not np.isfinite(start).all():
+        raise DataError("start must be finite")
+    return start
 
 
 def _callers_scope(design: Any) -> Any:

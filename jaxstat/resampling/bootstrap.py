@@ -2,81 +2,92 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.engine.batch import Members, fit_batch
-from jaxstat.engine.blocks import block_elements, host_arithmetic, padded_length, run_blocks, spans
-from jaxstat.engine.gaps import missing_coefficients
-from jaxstat.engine.problem import Solution, recentre
+from jaxstat.data.inputs import cluster_codes
+from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
-from jaxstat.resampling.draws import settle_seed
-from jaxstat.resampling.result import Bootstrap, Resampling
-from jaxstat.resampling.schemes import Scheme, pairs, parametric
+from jaxstat.resampling.draws import Sampler, settle_seed
+from jaxstat.resampling.replicates import Statistic, as_floats, replicate
+from jaxstat.resampling.result import Bootstrap, Deferred, Resampling
+from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, rows_in_use
+from jaxstat.resampling.units import JACKKNIFE_FITS, Units
 from jaxstat.results.base import DEVICE, TRACED, to_device
 from jaxstat.results.fit import Fit
+from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import status_counts
-
-_ROUND_ELEMENTS = 1 << 23
-"""Bounds the numbers held at once for the replicates' factors."""
 
 
 def bootstrap(
-    fit: Fit, reps: int = 2000, *, seed: Any = None, kind: str = "pairs", statistic: Callable[[Fit], Any] | None = None
+    fit: ModelFit,
+    reps: int = 2000,
+    *,
+    seed: Any = None,
+    kind: str = "pairs",
+    cluster: Any = None,
+    strata: Any = None,
+    statistic: Statistic | None = None,
 ) -> Bootstrap:
     """Refit a model to `reps` resamples of its data.
 
     Args:
         seed: An integer or a JAX key. Left out, a fresh one is drawn and kept as `.seed`.
-        kind: "pairs" draws rows with replacement; "parametric" simulates the response from the fit.
+        kind: "pairs" draws rows with replacement, and "bayesian" gives them Dirichlet weights. "parametric" simulates
+            the response from the fit. For least squares, "residual" redraws the residuals and "wild" their signs.
+        cluster: Labels, or a column's name, of groups that are drawn whole. By default the fit's own clusters.
+        strata: Labels, or a column's name, of groups that keep their size.
         statistic: A pure function from a fit to a number or an array, which then stands in for `coef`.
     """
-    _check_arguments(fit, reps, statistic)
-    check_choice("kind", kind, ("pairs", "parametric"))
+    _check_arguments(fit, reps, kind, statistic)
     seed, entropy = settle_seed(seed)
     on_device, fit = fit._place == DEVICE, fit._on_host
-    estimate = fit.coef if statistic is None else _numbers(statistic(fit))
-    settings = fit._static.settings if statistic else fit._static.settings._replace(covariance=False, expected=False)
-
-    def replicate(at: slice) -> tuple[Array, Array]:
-        replicates = np.arange(at.start, at.stop)
-        solution = fit_batch(settings, Members(len(replicates), lambda index: scheme.load(replicates[index])))
-        if statistic is None:
-            missing, fill = missing_coefficients(solution, _pinned(fit), settings.intercept)
-            values: Array = np.where(missing, fill, recentre(solution.coef, -solution.shift))
-        else:
-            values = _apply(statistic, estimate.shape, fit, scheme, solution, replicates)
-        return values, solution.status.astype(np.int32)
-
+    estimate = fit.coef if statistic is None else as_floats(statistic(fit))
     with host_arithmetic():
-        scheme = pairs(fit, entropy) if kind == "pairs" else parametric(fit, entropy, statistic is not None)
-        rounds = spans(reps, 1 << max(_ROUND_ELEMENTS // len(fit.names) ** 2, 1).bit_length() - 1)
-        draws, status = map(
-            np.concatenate, zip(*run_blocks(replicate, rounds, "bootstrap", parallel=False), strict=True)
+        used, own = rows_in_use(fit), fit._data.cluster
+        cluster = own if cluster is None else _labels(fit, cluster, "cluster", used)
+        strata = None if strata is None else _labels(fit, strata, "strata", used)
+        units = Units.of(
+            int(used.sum()), *(None if field is None else field[used] for field in (fit._data.freq, cluster, strata))
         )
+        if cluster is not None and (kind in ("parametric", "residual") or units.size < 2):
+            raise DataError(
+                f"clusters need kind='pairs', 'bayesian' or 'wild', and at least two of them; got {units.size}"
+            )
+        if strata is not None and kind in ("parametric", "wild"):
+            raise DataError(f"strata= does not apply to kind={kind!r}, which keeps every row in its place")
+        own_clusters = own is not None and cluster is not None and _same_groups(own[used], cluster[used])
 
-    lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(reps, -1).any(-1)
-    if lost.any() or (status > fit.status).any():
-        warnings.warn(
-            f"not every replicate fitted cleanly: {status_counts(status)}. {lost.sum():,} of {reps:,} have values that "
-            "are not finite, which are left out of the standard errors, bias and limits",
-            FitWarning,
-            stacklevel=2,
-        )
+        def plan(whole_fits: bool) -> Scheme:
+            if kind in ("pairs", "bayesian"):
+                # Single precision holds small counts exactly, and halves the memory that they pass through.
+                dtype = np.float32 if kind == "pairs" and units.freq is None else np.float64
+                return reweighting(fit, used, Sampler(getattr(units, kind), units.n, entropy, dtype), own_clusters)
+            assert isinstance(fit, Fit)
+            if kind == "parametric":
+                return parametric(fit, entropy, whole_fits)
+            return from_residuals(fit, entropy, kind == "wild", cluster, strata)
+
+        scheme = plan(statistic is not None)
+    draws, status = replicate(fit, scheme, reps, statistic)
+    _warn_of_losses(fit, estimate, draws, status)
+
     names = fit.names if statistic is None else [f"statistic{list(at) or ''}" for at in np.ndindex(estimate.shape)]
+    counts = (scheme.draw, used) if scheme.field == "freq" else None
+    pivots = None if statistic else Deferred(partial(_pivots, fit, plan, reps))
+    acceleration = Deferred(partial(_acceleration, fit, used, units, statistic))
     draws.flags.writeable = status.flags.writeable = False
-    result = Bootstrap(Resampling(kind, seed, tuple(names), scheme.sampler, scheme.used), (estimate, draws, status))
+    result = Bootstrap(Resampling(kind, seed, tuple(names), counts, acceleration, pivots), (estimate, draws, status))
     return to_device(result) if on_device else result
 
 
-def _check_arguments(fit: Any, reps: Any, statistic: Any) -> None:
-    if not isinstance(fit, Fit):
-        raise DataError(f"fit must be the result of lm or glm; got {type(fit).__name__}")
-    if fit._place == TRACED or fit._solution.coef.ndim > 1:
+def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
+    if not isinstance(fit, ModelFit):
+        raise DataError(f"fit must be the result of lm, glm or mle; got {type(fit).__name__}")
+    if fit._place == TRACED or fit._solution.status.ndim:
         raise DataError("fit must be one fit, outside jit, vmap and grad; from a batch, take a member: fit[i]")
     if fit.status >= Status.NOT_CONVERGED:
         raise DataError(f"fit has status {Status(int(fit.status)).name}, so there is nothing to resample")
@@ -84,63 +95,49 @@ def _check_arguments(fit: Any, reps: Any, statistic: Any) -> None:
         raise DataError(f"reps must be a whole number, 1 or more; got {reps!r}")
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")
+    check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
+    if kind == "parametric" and not isinstance(fit, Fit):
+        raise DataError("kind='parametric' needs a sampler, and an mle fit has none; use 'pairs' or 'bayesian'")
+    if kind in ("residual", "wild") and not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares):
+        raise DataError(f"kind={kind!r} is for least squares")
 
 
-def _pinned(fit: Fit) -> tuple[bool, ...]:
-    gaps = fit._solution.gaps
-    return fit._static.pinned or ((True,) * len(fit.names) if gaps is None else tuple((gaps.aliased == 0).tolist()))
+def _labels(fit: ModelFit, given: Any, name: str, used: np.ndarray) -> np.ndarray:
+    origin = fit._static.origin
+    if isinstance(given, str) and origin is None:
+        raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
+    codes = cluster_codes(given, origin and origin.frame)
+    codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
+    if len(codes) != len(used):
+        raise DataError(f"{name} has {len(codes)} labels for the fit's {len(used)} rows")
+    for row in np.flatnonzero(used & np.isnan(codes))[:1]:
+        raise DataError(f"{name} is missing in row {row}, which the fit used")
+    return codes
 
 
-def _numbers(value: Any) -> np.ndarray:
-    try:
-        return np.array(value, np.float64)
-    except (TypeError, ValueError) as error:
-        raise DataError("statistic must return a number or an array of numbers") from error
+def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
+    return len(np.unique(a)) == len(np.unique(b)) == len(np.unique(a + 1j * b))
 
 
-def _apply(
-    statistic: Callable[[Fit], Any],
-    shape: tuple[int, ...],
-    fit: Fit,
-    scheme: Scheme,
-    solution: Solution,
-    replicates: np.ndarray,
-) -> np.ndarray:
-    """The statistic of each replicate that has estimates: vectorised if JAX can trace it, else one fit at a time."""
-    model = fit._static._replace(pinned=_pinned(fit), constants=None)
-    solution = solution._replace(n_missing=solution.n_missing + fit.n_missing)
-    draws = np.full((len(replicates), *shape), np.nan)
-    length = min(max(16 * block_elements() // len(scheme.used), 1), padded_length(len(replicates), 1))
-
-    def of_member(member: Solution, values: Array) -> Any:
-        return statistic(type(fit)(model, (member, scheme.data._replace(**{scheme.field: values}))))
-
-    def together(index: np.ndarray) -> None:
-        full = np.resize(index, length)
-        members = jax.tree.map(lambda field: field[full], solution._replace(gaps=gaps))
-        values = jax.vmap(lambda *member: jnp.asarray(of_member(*member)))(
-            members, scheme.draws_by_row(replicates[full])
+def _warn_of_losses(fit: ModelFit, estimate: Array, draws: Array, status: Array) -> None:
+    lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(len(draws), -1).any(-1).sum()
+    problems = [f"not every replicate fitted cleanly: {status_counts(status)}"] * bool((status > fit.status).any())
+    if lost:
+        problems.append(
+            f"{lost:,} of {len(draws):,} replicates have values that are not finite, which are left out of the "
+            "standard errors, bias and limits"
         )
-        draws[index] = np.asarray(values)[: len(index)]
+    if problems:
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=3)
 
-    def singly(index: np.ndarray) -> None:
-        for i, values in zip(index, scheme.draws_by_row(replicates[index]), strict=True):
-            value = _numbers(of_member(jax.tree.map(lambda field, i=i: field[i], solution), values))
-            if value.shape != shape:
-                raise DataError(f"statistic has shape {shape} on the fit, but {value.shape} on a replicate")
-            draws[i] = value
 
-    def blocks(chosen: np.ndarray) -> list[np.ndarray]:
-        index = np.flatnonzero(chosen)
-        return [index[at] for at in spans(len(index), length)]
+def _acceleration(fit: ModelFit, used: np.ndarray, units: Units, statistic: Statistic | None) -> np.ndarray:
+    with host_arithmetic():
+        scheme = reweighting(fit, used, units.jackknife, False)
+        return units.acceleration(replicate(fit, scheme, min(units.size, JACKKNIFE_FITS), statistic)[0])
 
-    gaps = solution.gaps if fit.status != Status.OK or (solution.status == Status.RANK_DEFICIENT).any() else None
-    # Traced code cannot work out every limit of a separated fit.
-    plain, rest = solution.status <= Status.RANK_DEFICIENT, solution.status < Status.NOT_CONVERGED
-    try:
-        run_blocks(together, blocks(plain), "statistic", parallel=False)
-        rest = rest & ~plain
-    except Exception:  # It has run on the fit itself, so tracing is what failed.
-        pass
-    run_blocks(singly, blocks(rest), "statistic", parallel=False)
-    return draws
+
+def _pivots(fit: ModelFit, plan: Callable[[bool], Scheme], reps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each replicate's distance from the estimate in its own standard errors, and the fit's errors."""
+    with host_arithmetic():
+        return replicate(fit, plan(True), reps, lambda replicate: (replicate.coef - fit.coef) / replicate.se)[0], fit.se

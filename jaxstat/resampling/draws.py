@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array
 from jaxstat.errors import DataError, is_whole
 
 _STREAM_ELEMENTS = 1 << 15
@@ -48,12 +47,3 @@ class Sampler(NamedTuple):
             wanted = places[start:stop].tolist()
             values[start:stop] = drawn if wanted == list(range(share)) else drawn[wanted]
         return values
-
-
-def pairs_counts(freq: Array, length: int, rng: np.random.Generator, count: int) -> np.ndarray:
-    """How often each row is drawn, with replacement, from rows that occur `freq` times (None: once)."""
-    if freq is not None:
-        return rng.multinomial(max(round(freq.sum()), 1), freq / freq.sum(), count)
-    rows = rng.integers(length, size=(count, length))
-    rows += np.arange(count)[:, None] * length
-    return np.bincount(rows.ravel(), minlength=count * length).reshape(count, length)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, special
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.estimate import check_level
-from jaxstat.resampling.draws import Sampler
 from jaxstat.results.base import Result, computed, derived
 from jaxstat.results.tables import Summary, count, number, status_counts
 
@@ -17,13 +17,29 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class Deferred:
+    """Further fits that only some limits need. They are made on demand, or when the result is stored."""
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self._compute = compute
+
+    @cached_property
+    def value(self) -> Any:
+        return self._compute()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+
 @dataclass(frozen=True, eq=False)
 class Resampling:
     kind: str
     seed: Any
     names: tuple[str, ...]
-    sampler: Sampler
-    used: np.ndarray
+    counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray] | None
+    """What draws the frequencies of the rows in use, and a mask of those rows."""
+    acceleration: Deferred
+    pivots: Deferred | None
 
 
 class Bootstrap(Result):
@@ -68,41 +84,62 @@ class Bootstrap(Result):
 
     @derived
     def se(self) -> Array:
-        return self._summarise(lambda draws: draws.std(ddof=1))
+        return self._summarise(lambda draws, _: draws.std(ddof=1), self.draws)
 
     @derived
     def bias(self) -> Array:
-        return self._summarise(np.mean) - self.estimate
+        return self._summarise(lambda draws, _: draws.mean(), self.draws) - self.estimate
 
     @computed
     def confint(self, level: float = 0.95, method: str = "percentile") -> Array:
-        """`"percentile"` limits are quantiles of the draws; `"basic"` limits reflect them about the estimate."""
+        """`"percentile"`, `"basic"`, `"bca"` or `"studentized"` limits. The last two refit, the first time."""
         check_level(level)
-        check_choice("method", method, ("percentile", "basic"))
-        limits = self._summarise(lambda draws: np.quantile(draws, [(1 - level) / 2, (1 + level) / 2]), (2,))
-        return limits if method == "percentile" else 2 * self.estimate[..., None] - limits[..., ::-1]
+        check_choice("method", method, ("percentile", "basic", "bca", "studentized"))
+        estimate, tails = self.estimate[..., None], np.array([1 - level, 1 + level]) / 2
+        if method == "studentized":
+            if self._static.pivots is None:
+                raise DataError("method='studentized' needs each replicate's standard errors, which a statistic lacks")
+            pivots, errors = self._static.pivots.value
+            return estimate - errors[:, None] * self._summarise(
+                lambda draws, _: np.quantile(draws, tails[::-1]), pivots, (2,)
+            )
+
+        def quantiles(draws: np.ndarray, at: tuple[int, ...]) -> Array:
+            if method != "bca":
+                return np.quantile(draws, tails)
+            bias = special(np).ndtri(((draws < self.estimate[at]).mean() + (draws <= self.estimate[at]).mean()) / 2)
+            shifted = bias + special(np).ndtri(tails)
+            stretch = 1 - self._static.acceleration.value[at] * shifted
+            moved = special(np).ndtr(bias + shifted / stretch)
+            return (
+                np.where(stretch > 0, np.quantile(draws, np.nan_to_num(moved)), np.nan) if np.isfinite(bias) else np.nan
+            )
+
+        limits = self._summarise(quantiles, self.draws, (2,))
+        return 2 * estimate - limits[..., ::-1] if method == "basic" else limits
 
     def freq(self, i: int) -> np.ndarray:
-        """How often replicate `i` drew each row of the fit's input."""
-        if self.kind != "pairs":
+        """The frequency that replicate `i` gave each row of the fit's input."""
+        if self._static.counts is None:
             raise DataError(f"a {self.kind} bootstrap keeps the rows as they are, so it has no row counts")
-        counts = np.zeros(len(self._static.used), int)
-        counts[self._static.used] = self._static.sampler(np.array([range(len(self))[i]]))[0]
-        return counts
+        draw, used = self._static.counts
+        counts = np.zeros(len(used))
+        counts[used] = draw(np.array([range(len(self))[i]]))[0]
+        return counts if (counts % 1).any() else counts.astype(int)
 
     def table(self, level: float = 0.95, method: str = "percentile") -> "pd.DataFrame":
         import pandas as pd
 
         return pd.DataFrame(self._on_host._columns(level, method), pd.Index(self.names, name="term"))
 
-    def _summarise(self, summary: Callable[[np.ndarray], Array], shape: tuple[int, ...] = ()) -> np.ndarray:
+    def _summarise(self, summary: Callable[..., Array], values: np.ndarray, shape: tuple[int, ...] = ()) -> np.ndarray:
         estimate = np.asarray(self.estimate)
         result = np.full(estimate.shape + shape, np.nan)
         for at in np.ndindex(estimate.shape):
-            draws = self.draws[(slice(None), *at)]
+            draws = values[(slice(None), *at)]
             draws = draws[np.isfinite(draws)]
             if len(draws) > 1 and np.isfinite(estimate[at]):
-                result[at] = summary(draws)
+                result[at] = summary(draws, at)
         return result
 
     def _columns(self, level: float, method: str) -> dict[str, np.ndarray]:

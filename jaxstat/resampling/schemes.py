@@ -2,102 +2,162 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, run_compiled
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.errors import DataError, Status
-from jaxstat.families.distributions import Distribution
-from jaxstat.resampling.draws import Sampler, pairs_counts
+from jaxstat.families import CustomFamily, GLMFamily, RowFamily
+from jaxstat.resampling.draws import Sampler
+from jaxstat.resampling.units import Units
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, at_estimate
+from jaxstat.results.model import ModelFit
+from jaxstat.results.rows import Block, Fitted, at_estimate
 
 
 class Scheme(NamedTuple):
-    data: Problem
+    data: Any
+    """The fit's `Problem` or `Sample`."""
     used: np.ndarray
-    """The rows of `data` that take part. The sampler draws a value for each."""
-    compact: Problem
-    """`data` on those rows."""
+    """The rows of `data` that take part. `draw` gives a value for each."""
     field: str
-    sampler: Sampler
-    start: Callable[[np.ndarray], np.ndarray] | None
+    draw: Callable[[np.ndarray], np.ndarray]
+    """From replicates' numbers to their values of `field`."""
+    start: Callable[[np.ndarray], np.ndarray] | None = None
+    """From those values to starting coefficients."""
+    source_rows: np.ndarray | None = None
+    """The fit's row behind each of `data`'s, if repeated rows were written out."""
+    repeats_clusters: bool = False
+    """Whether the fit's own clusters are drawn, so that one drawn twice counts as two."""
 
-    def load(self, replicates: np.ndarray) -> Problem:
-        values = self.sampler(replicates)
-        return self.compact._replace(**{self.field: values}, start=None if self.start is None else self.start(values))
+    def compact(self) -> Any:
+        return (self.data if self.used.all() else self.data.rows(self.used)).for_engine()
 
     def draws_by_row(self, replicates: np.ndarray) -> np.ndarray:
         """The varying field on all the rows of `data`."""
-        if self.used.all():
-            return self.sampler(replicates)
         values = np.zeros((len(replicates), len(self.used)))
         if self.field == "y":
             values[:] = self.data.y
-        values[:, self.used] = self.sampler(replicates)
+        values[:, self.used] = self.draw(replicates)
         return values
 
-
-def pairs(fit: Fit, entropy: tuple[int, ...]) -> Scheme:
-    data = fit._data._replace(start=None)
-    compact, used, eta, y = _rows_in_use(fit, data)
-    freq = None if compact.freq is None else compact.freq.astype(np.float64)
-    # Single precision holds small counts exactly, and halves the memory that they pass through.
-    sampler = Sampler(partial(pairs_counts, freq, len(y)), len(y), entropy, np.float32 if freq is None else np.float64)
-    start = None
-    if _starts_from_fit(fit):
-        score = _product(y, compact.weights, compact.trials) * fit._static.settings.family.derivatives(eta, y)[0]
-        start = _one_step(fit, compact.X, score, _product(y, freq))
-    return Scheme(data, used, compact, "freq", sampler, start)
+    def replicate_data(self, values: Array) -> Any:
+        data = self.data._replace(**{self.field: values})
+        if not self.repeats_clusters:
+            return data
+        return data._replace(
+            copies=values if self.data.freq is None else values / np.where(self.used, self.data.freq, 1)
+        )
 
 
-def parametric(fit: Fit, entropy: tuple[int, ...], every_repeat: bool) -> Scheme:
-    """Unless `every_repeat`, a row that occurs several times is drawn as its average, which fixes the coefficients."""
-    family, data = fit._static.settings.family, fit._data._replace(start=None)
+def rows_in_use(fit: ModelFit) -> np.ndarray:
+    return _at_estimate(fit, fit._data).used if isinstance(fit, Fit) else fit._data.counts()[2] > 0
+
+
+def reweighting(
+    fit: ModelFit, used: np.ndarray, draw: Callable[[np.ndarray], np.ndarray], own_clusters: bool
+) -> Scheme:
+    """The replicates differ in their row frequencies."""
+    scheme = Scheme(fit._data, used, "freq", draw, repeats_clusters=own_clusters)
+    if not (isinstance(fit, Fit) and _starts_from_fit(fit)):
+        return scheme
+    data = scheme.compact()
+    at = _at_estimate(fit, data)
+    score = _product(at.eta, data.weights, data.trials) * at.family.derivatives(at.eta, at.rows.y, 1)[0]
+    return scheme._replace(start=_one_step(fit, data.X, score, _product(at.eta, data.freq)))
+
+
+def parametric(fit: Fit, entropy: tuple[int, ...], whole_fits: bool) -> Scheme:
+    """Unless `whole_fits` are wanted, a row that occurs several times is drawn as its average, which fixes `coef`."""
+    family = fit._static.settings.family
     if family.is_quasi:
         raise DataError(f"kind='parametric' needs a distribution to draw from, and {family.name} has none; use 'pairs'")
     dispersion = float(fit._scale[0]) if family.has_dispersion else 1.0
     if family.has_dispersion and not (fit.df_resid > 0 and dispersion > 0):
         raise DataError("kind='parametric' needs a positive dispersion, and the fit has no residual variation")
-    if data.freq is not None and (every_repeat or family.is_binomial) and (np.nan_to_num(data.freq) % 1).any():
-        raise DataError("kind='parametric' draws each repeat of a row here, so freq must be whole")
+    if isinstance(family, CustomFamily):
+        family.require("sample", "kind='parametric'")
+    scheme = _new_responses(fit, whole_fits or family.is_custom or family.name == "negative_binomial")
+    data = scheme.compact()
+    at = _at_estimate(fit, data)
+    weight, size = _product(at.eta, data.weights, data.freq, data.trials), _product(at.eta, data.trials)
+    if isinstance(at.family, CustomFamily):
+        if (weight != 1).any():
+            raise DataError("a js.Family with weights has no distribution to draw from")
+        return scheme._replace(draw=Sampler(partial(_from_users_sampler, at.family, at.eta), len(size), entropy))
+    assert isinstance(family, GLMFamily)
+    mean = at.family.mean(at.eta)
+    sampler = Sampler(partial(_from_distribution, family, mean, weight, dispersion, size), len(size), entropy)
+    if not _starts_from_fit(fit):
+        return scheme._replace(draw=sampler)
+    # The score is linear in the response.
+    slope = np.nan_to_num(at.family.derivatives(at.eta, 2 * mean.value, 1)[0] / mean.value)
+    return scheme._replace(draw=sampler, start=_one_step(fit, data.X, weight * slope / size, mean.value * size))
+
+
+def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Array, strata: Array) -> Scheme:
+    """Fitted values plus residuals, which keep their rows and take random signs, or are drawn with replacement."""
+    scheme = _new_responses(fit, (wild and cluster is None) or not wild)
+    data = scheme.compact()
+    at, source = (
+        _at_estimate(fit, data),
+        np.arange(len(scheme.used)) if scheme.source_rows is None else scheme.source_rows,
+    )
+    labels = (None if codes is None else codes[source][scheme.used] for codes in (cluster, strata))
+    units, residual = Units.of(len(at.eta), None, *labels), at.rows.y - at.eta
+    if wild:
+        return scheme._replace(draw=Sampler(partial(_with_signs, at.eta, residual, units), units.n, entropy))
+    if not fit.df_resid > 0:
+        raise DataError("kind='residual' needs residual degrees of freedom, and the fit has none")
+    # Centred, and stretched to the variance that the fit estimates.
+    root_weight = np.sqrt(_product(at.eta, data.weights))
+    pool = residual * root_weight * np.sqrt(fit.nobs / fit.df_resid)
+    for rows in units.strata or [slice(None)]:
+        pool[rows] -= pool[rows].mean()
+    return scheme._replace(draw=Sampler(partial(_with_drawn, at.eta, pool, root_weight, units), units.n, entropy))
+
+
+def _new_responses(fit: Fit, every_repeat: bool) -> Scheme:
+    data, used, source = fit._data, rows_in_use(fit), None
     if data.freq is not None and every_repeat:
-        repeats = np.where(_rows_in_use(fit, data)[1], data.freq, 0).astype(int)
-        data = data.rows(np.repeat(np.arange(len(repeats)), repeats))._replace(freq=None)
-    compact, used, eta, y = _rows_in_use(fit, data)
-    mean = family.mean(eta).value.astype(np.float64)
-    weight, size = _product(y, compact.weights, compact.freq, compact.trials), _product(y, compact.trials)
-    sampler = Sampler(partial(_responses, family.distribution, mean, weight, dispersion, size), len(y), entropy)
-    start = None
-    if _starts_from_fit(fit):
-        # The score is linear in the response.
-        slope = family.derivatives(eta, 2 * mean)[0] / mean
-        start = _one_step(fit, compact.X, weight * np.nan_to_num(slope) / size, mean * size)
-    return Scheme(data, used, compact, "y", sampler, start)
+        if (data.freq[used] % 1).any():
+            raise DataError("this kind of bootstrap draws each repeat of a row, so freq must be whole")
+        source = np.repeat(np.flatnonzero(used), data.freq[used].astype(int))
+        data, used = data.rows(source)._replace(freq=None), np.ones(len(source), bool)
+    return Scheme(data, used, "y", np.asarray, source_rows=source)
 
 
-def _responses(
-    distribution: Distribution,
-    mean: Array,
-    weight: Array,
-    dispersion: float,
-    size: Array,
-    rng: np.random.Generator,
-    count: int,
+def _from_distribution(
+    family: GLMFamily, mean: Any, weight: Array, dispersion: float, size: Array, rng: np.random.Generator, count: int
 ) -> np.ndarray:
-    return distribution.sample(rng, mean, weight, dispersion, count) * size
+    return family.distribution.sample(rng, mean, weight, dispersion, count) * size
 
 
-def _rows_in_use(fit: Fit, data: Problem) -> tuple[Problem, np.ndarray, Array, Array]:
-    """`data` on the rows that the fit uses, a mask of them, and their predictors and clean responses."""
+def _from_users_sampler(family: CustomFamily, eta: Array, rng: np.random.Generator, count: int) -> np.ndarray:
+    keys = rng.integers(1 << 32, size=(2, count, len(eta)), dtype=np.uint32)
+    return run_compiled(_sample_kernel, family.unbound, keys, eta, family.parameters)
+
+
+def _sample_kernel(family: CustomFamily, keys: Array, eta: Array, parameters: tuple[Array, ...]) -> Array:
+    return family.call("sample", (*keys, eta), parameters)
+
+
+def _with_signs(fitted: Array, residual: Array, units: Units, rng: np.random.Generator, count: int) -> np.ndarray:
+    return fitted + residual * units.signs(rng, count)
+
+
+def _with_drawn(
+    fitted: Array, pool: Array, root_weight: Array, units: Units, rng: np.random.Generator, count: int
+) -> np.ndarray:
+    return fitted + pool[units.picks(rng, count)] / root_weight
+
+
+def _at_estimate(fit: Fit, data: Problem) -> Fitted:
     settings = fit._static.settings
-    data = data.astype(settings.dtype)
-    at = at_estimate(Block(data, fit._solution, ()), settings)
-    keep = slice(None) if at.used.all() else at.used
-    return data.rows(keep), at.used, at.eta[keep], at.rows.y[keep]
+    return at_estimate(Block(data.astype(settings.dtype), fit._solution, ()), settings)
 
 
 def _product(like: np.ndarray, *factors: Array) -> np.ndarray:
@@ -106,8 +166,8 @@ def _product(like: np.ndarray, *factors: Array) -> np.ndarray:
 
 def _starts_from_fit(fit: Fit) -> bool:
     """Elsewhere a step from the fit may be needless, leave the link's domain, or reach another local maximum."""
-    settings = fit._static.settings
-    return settings.family.is_concave and not settings.family.is_least_squares and fit.status <= Status.RANK_DEFICIENT
+    family: RowFamily = fit._static.settings.family
+    return family.is_concave and not (family.is_least_squares or family.extra) and fit.status <= Status.RANK_DEFICIENT
 
 
 def _one_step(fit: Fit, X: Array, effect: Array, centre: Array) -> Callable[[np.ndarray], np.ndarray]:

@@ -1,75 +1,46 @@
 """What every regression result has."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.new_rows import read_new_rows
-from jaxstat.engine.gaps import missing_coefficients
-from jaxstat.engine.implicit import withhold
-from jaxstat.engine.problem import Problem, Settings, recentre
+from jaxstat.engine.batch import gather
+from jaxstat.engine.gaps import missing_coefficients, missing_combinations
+from jaxstat.engine.linalg import matvec
+from jaxstat.engine.problem import Problem, Settings, joint_root, recentre
+from jaxstat.engine.profile import profile_coefficients
 from jaxstat.engine.solve import solve
+from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.families import get_family
+from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.results.base import HOST, TRACED, computed, derived
+from jaxstat.inference.sandwich import meat
+from jaxstat.results.base import HOST, computed, derived
 from jaxstat.results.members import FitMembers, Model
 from jaxstat.results.predictions import predict_block, predict_new
-from jaxstat.results.report import describe, frame_of
 from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows
-from jaxstat.results.tables import Summary
-
-if TYPE_CHECKING:
-    import pandas as pd
+from jaxstat.results.scores import row_influence, row_scores
+from jaxstat.results.tables import MAX_PRINTED_MEMBERS
 
 
 class Fit(FitMembers):
     """One fit or a batch of them. In a batch every number has a leading member axis."""
 
-    # Counts
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._static.labels.names)
-
-    @derived
-    def status(self) -> Any:
-        """A `Status`, or an array of its codes."""
-        status = self._solution.status
-        return Status(int(status)) if self._place == HOST and status.ndim == 0 else status.astype(np.int32)
-
-    @derived
-    def n_iter(self) -> Array:
-        return self._solution.n_iter.astype(np.int32)
-
-    @derived
-    def nobs(self) -> Array:
-        """The rows of positive weight, each counted `freq` times."""
-        return _whole(self._solution.nobs)
-
-    @derived
-    def n_missing(self) -> Array:
-        return self._solution.n_missing.astype(int)
-
     @derived
     def rank(self) -> Array:
-        """The number of columns that are not aliased."""
         coef, gaps = self._solution.coef, self._solution.gaps
         aliased = namespace(coef).zeros(coef.shape[:-1]) if gaps is None else gaps.aliased.sum(-1)
         return (coef.shape[-1] - aliased).astype(int)
 
-    @derived
-    def df_resid(self) -> Array:
-        return _whole(withhold(self._solution.nobs - self.rank, self._failed))
-
-    @derived
-    def _failed(self) -> Array:
-        """The members with no estimates; None if it is known that there are none."""
-        failed = self._solution.status >= Status.NOT_CONVERGED.value
-        return None if self._place == HOST and not np.count_nonzero(failed) else failed
+    @property
+    def _other_parameters(self) -> int:
+        return self._static.settings.family.has_dispersion + len(self._static.settings.family.extra)
 
     @derived
     def _scale(self) -> tuple[Array, Array, Array]:
@@ -85,57 +56,103 @@ class Fit(FitMembers):
 
     # Estimates
 
+    @property
+    def _covariance_root(self) -> Array:
+        solution = self._solution
+        return joint_root(solution) if solution.expected_root is None else solution.expected_root
+
+    def _with_errors(self, value: Array, root: Array, missing: Callable[[], tuple[Array, Array]]) -> Estimate:
+        """An estimate from its value and its root at unit dispersion; `missing` gives its mask and what fills it."""
+        solution, df, spent = self._solution, None, None
+        if self._static.settings.family.has_dispersion:
+            dispersion, df, spent = self._scale
+            root = root if self._static.sandwich else root * namespace(root).sqrt(dispersion)[..., None, None]
+        if solution.gaps is None and spent is None and self._failed is None:
+            return self._sandwiched(Estimate(value, root, df))
+        no_value, fill = missing()
+        on_edge = (solution.status >= Status.SEPARATED) & (solution.root == 0).all((-2, -1))
+        no_error = no_value | (on_edge if spent is None else on_edge | spent)[..., None]
+        return self._sandwiched(
+            Estimate(withhold(value, on_edge[..., None], value), root, df, no_value, fill, no_error)
+        )
+
     @derived
     def _estimate(self) -> Estimate:
-        settings, solution = self._static.settings, self._solution
-        xp = namespace(solution.coef)
-        value, root = solution.coef, solution.root if solution.expected_root is None else solution.expected_root
-        if settings.intercept:
+        model, solution = self._static, self._solution
+        value, root = solution.coef, self._covariance_root[..., : solution.coef.shape[-1], :]
+        if model.settings.intercept:
             back = -solution.shift
             value, root = recentre(value, back), recentre(root.mT, back[..., None, :]).mT
-        df, spent = xp.asarray(xp.inf, value.dtype), None
-        if settings.family.has_dispersion:
-            dispersion, df, spent = self._scale
-            root = root * xp.sqrt(dispersion)[..., None, None]
-        if solution.gaps is None and spent is None and self._failed is None:
-            return Estimate(value, root, df, None, None, None)
-        no_value, fill = missing_coefficients(solution, self._static.pinned, settings.intercept)
-        on_edge = (solution.status == Status.BOUNDARY) | (
-            (solution.status == Status.SEPARATED) & (solution.root == 0).all((-2, -1))
+        return self._with_errors(
+            value, root, lambda: missing_coefficients(solution, model.pinned, model.settings.intercept)
         )
-        no_error = no_value | (on_edge if spent is None else on_edge | spent)[..., None]
-        return Estimate(withhold(value, on_edge[..., None], value), root, df, no_value, fill, no_error)
+
+    def _combine(self, rows: Array) -> Estimate:
+        """`rows` may go on to the extras. Centring it first keeps its digits where the columns' means are large."""
+        model, solution, root = self._static, self._solution, self._covariance_root
+        p = solution.coef.shape[-1]
+        centred = rows[..., :p] - rows[..., :1] * solution.shift[..., None, :]
+        combined = centred @ root[..., :p, :]
+        if rows.shape[-1] == root.shape[-2] > p:
+            combined = combined + rows[..., p:] @ root[..., p:, :]
+        missing = partial(missing_combinations, solution, model.pinned, model.settings.intercept, centred)
+        return self._with_errors(matvec(centred, solution.coef), combined, missing)._replace(span=self.rank)
 
     @derived
-    def coef(self) -> Array:
-        return self._estimate.coef()
+    def _meat(self) -> tuple[Array, Array]:
+        def of_part(fit: Fit) -> tuple[Array, Array]:
+            settings, data = fit._static.settings, fit._unchecked_data
+            scores = row_scores(settings, data, fit._solution, fit._covariance_root, settings.expected)[0]
+            return meat(str(fit._static.sandwich), scores, fit.rank, data.cluster, data.copies)
 
-    @derived
-    def estimated(self) -> Array:
-        """Which coefficients have a finite estimate."""
-        return namespace(self.coef).isfinite(self.coef)
-
-    @derived
-    def se(self) -> Array:
-        return self._estimate.se()
-
-    @derived
-    def cov(self) -> Array:
-        return self._estimate.cov()
-
-    @derived
-    def stat(self) -> Array:
-        """t where a dispersion is estimated, else z."""
-        return self._estimate.stat()
-
-    @derived
-    def pvalue(self) -> Array:
-        return self._estimate.pvalue()
+        return self._by_parts(of_part)
 
     @computed
-    def confint(self, level: float = 0.95, method: str = "wald") -> Array:
-        """Limits, `(p, 2)`. `"bonferroni"` and `"scheffe"` hold for all the coefficients together."""
-        return self._estimate.limits(level, method)
+    def influence(self) -> Array:
+        """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
+
+        def of_part(fit: Fit) -> Array:
+            values, complete = row_influence(fit._static.settings, fit._unchecked_data, fit._solution)
+            plain = type(fit)(fit._static._replace(sandwich=None), fit._arrays)
+            on_edge = (fit._solution.root == 0).all((-2, -1))[..., None]
+            return withhold(values, ~complete[..., None] | (~plain.estimated | on_edge)[..., None, :])
+
+        groups = self._static.groups
+        if groups is None:
+            return self._by_parts(of_part)
+        values = np.full((len(groups.codes), len(self.names)), np.nan)
+        for i, member in enumerate(self):
+            values[groups.rows(i)] = of_part(member)
+        return values
+
+    def _profile(self, level: float) -> Array:
+        self._check_profile(level)
+
+        def of_part(fit: Fit) -> Array:
+            estimate, lead = fit._estimate, fit._solution.status.shape
+            xp, sides = namespace(estimate.value), np.array([-np.inf, np.inf])
+            one = xp.ones(lead, estimate.value.dtype)
+            dispersion = fit._scale[0] if estimate.df is not None else one
+            critical = one * xp.sqrt(f_critical(1 - level, 1, np.inf if estimate.df is None else estimate.df)).astype(
+                one.dtype
+            )
+            endless = fit.coef[..., None] == sides
+            wanted = xp.isfinite(fit.se)[..., None] | (xp.isinf(fit.coef)[..., None] & ~endless)
+            flat = jax.tree.map(
+                lambda a: a.reshape(-1, *a.shape[len(lead) :]), (fit._solution, critical, dispersion, wanted)
+            )
+            data = _one_member_axis(fit._unchecked_data.for_engine()._replace(start=None), lead).astype(one.dtype)
+            limits = profile_coefficients(
+                fit._static.settings,
+                *jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat)) if xp is not np else (data, *flat),
+            )
+            limits = xp.where(endless, sides, limits.reshape(wanted.shape))
+            # The search is not differentiated.
+            return (
+                limits if xp is np else withhold(0 * estimate.value[..., None] + limits, xp.ones_like(wanted), limits)
+            )
+
+        return self._by_parts(of_part)
 
     # Likelihood
 
@@ -143,7 +160,7 @@ class Fit(FitMembers):
         """The sum of `term` over each member's rows in use."""
 
         def terms(block: Block) -> Array:
-            fitted = at_estimate(block, self._static.settings)
+            fitted = at_estimate(block, self._static.settings, with_zero_freq=True)
             return namespace(fitted.eta).where(fitted.used, term(fitted, block), 0)
 
         total = over_rows(terms, self._data, self._solution, self._codes, values, total=True)
@@ -155,7 +172,7 @@ class Fit(FitMembers):
         family = self._static.settings.family
         if family.is_least_squares:
             return self._solution.pearson
-        total = self._total(lambda at, _: at.rows.weight * family.distribution.deviance(family.mean(at.eta), at.rows.y))
+        total = self._total(lambda at, _: at.rows.weight * at.family.deviance(at.eta, at.rows.y))
         return namespace(total).maximum(total, 0)
 
     @derived
@@ -170,7 +187,7 @@ class Fit(FitMembers):
             one = xp.ones((), at.eta.dtype)
             weights, freq, trials = (None if a is None else xp.where(at.used, a, 1) for a in block.problem[2:5])
             weights = one if weights is None else weights
-            value = family.distribution.log_density(family.mean(at.eta), at.rows.y, weights, trials, *block.values)
+            value = at.family.log_density(at.eta, at.rows.y, weights, trials, *block.values)
             return value if freq is None else freq * value
 
         fitted = self._solution.status < Status.NOT_CONVERGED
@@ -179,22 +196,9 @@ class Fit(FitMembers):
         )
         return withhold(self._total(density, dispersion), self._failed)
 
-    @derived
-    def aic(self) -> Array:
-        return 2 * (self.rank + self._static.settings.family.has_dispersion) - 2 * self.loglik
-
-    @derived
-    def bic(self) -> Array:
-        nobs = self._solution.nobs
-        xp = namespace(nobs)
-        return (
-            xp.log(xp.where(nobs > 0, nobs, 1)) * (self.rank + self._static.settings.family.has_dispersion)
-            - 2 * self.loglik
-        )
-
     def _refit(self, settings: Settings, **fields: Array) -> "Fit":
         """Another model on the same rows."""
-        data = self._data._replace(start=None)
+        data = self._data._replace(start=None, ridge=None)
         y = fields.pop("y", data.y)
         xp = namespace(y, *data)
         dropped = xp.isnan(data.X).any(-1)
@@ -202,13 +206,18 @@ class Fit(FitMembers):
             dropped = dropped | xp.isnan(data.offset)
         data = data._replace(y=xp.where(dropped, xp.nan, y), **fields)
         lead, groups = self._solution.status.shape, self._static.groups
-        if groups is None and lead:
-            # The engine takes one member axis; a result that left nested vmaps has more.
-            flat = [
-                xp.broadcast_to(a, lead + a.shape[-axes:]).reshape(np.prod(lead), *a.shape[-axes:]) if own else a
-                for a, own, axes in zip(data, data.batched, (2, 1, 1, 1, 1, 1, 1), strict=True)
-            ]
-            solution = jax.tree.map(lambda a: a.reshape(lead + a.shape[1:]), solve(settings, Problem(*flat)))
+        if groups is not None and data.size is not None:
+            # Groups that differ in a parameter are fitted one by one.
+            members = (data.rows(groups.rows(i)).members(i) for i in range(len(self)))
+            solution = gather(settings, [solve(settings, member) for member in members])
+        elif groups is None and lead:
+            solution = solve(settings, _one_member_axis(data, lead))
+            solution = jax.tree.map(
+                lambda a: xp.broadcast_to(a, (np.prod(lead), *a.shape[data.size is not None :])).reshape(
+                    lead + a.shape[data.size is not None :]
+                ),
+                solution,
+            )
         else:
             solution = solve(settings, data, groups)
         return Fit(Model(settings, self._static.labels, groups), (solution, data))
@@ -223,7 +232,7 @@ class Fit(FitMembers):
         y, trials = self._data.y, self._data.trials
         ones = xp.where(xp.isnan(y), xp.nan, 1 if trials is None else trials).astype(settings.dtype)
         plain = Settings(get_family("gaussian"), False, settings.dtype, settings.tol, settings.max_iter)
-        misfit = self._refit(plain, y=ones, offset=None)._solution.pearson
+        misfit = self._refit(plain, y=ones, offset=None, parameters=None)._solution.pearson
         return misfit <= float(np.finfo(settings.dtype).eps) ** 1.4 * self._weight
 
     @derived
@@ -252,19 +261,18 @@ class Fit(FitMembers):
         """`"response"`, `"pearson"` or `"deviance"` residuals; NaN in a row that is no observation."""
         check_choice("kind", kind, ("response", "pearson", "deviance"))
         settings = self._static.settings
-        distribution = settings.family.distribution
 
         def residual(block: Block) -> Array:
             at = at_estimate(block, settings)
             xp = namespace(at.eta)
-            mean, weight = settings.family.mean(at.eta), xp.ones((), at.eta.dtype)
+            weight = xp.ones((), at.eta.dtype)
             for factor in (block.problem.weights, block.problem.trials):
                 weight = weight if factor is None else weight * xp.where(at.used, factor, 1)
-            value = at.rows.y - mean.value
+            value = at.rows.y - at.family.mean(at.eta).value
             if kind == "pearson":
-                value = xp.sqrt(weight) * distribution.pearson_residual(mean, at.rows.y)
+                value = xp.sqrt(weight) * at.family.pearson_residual(at.eta, at.rows.y)
             if kind == "deviance":
-                deviance = weight * distribution.deviance(mean, at.rows.y)
+                deviance = weight * at.family.deviance(at.eta, at.rows.y)
                 value = xp.where(deviance > 0, xp.sign(value), 0) * xp.sqrt(xp.where(deviance > 0, deviance, 1))
             return withhold(value, ~at.used)
 
@@ -279,27 +287,61 @@ class Fit(FitMembers):
                 raise DataError("offset= and by= describe new rows, and none were given")
             return self._fitted(scale == "link")
         model = self._static
+        if model.labels.coding is not None and model.labels.coding.spec is not None and model.origin is not None:
+            from jaxstat.data.coding import check_rowwise
+
+            check_rowwise(model.labels.coding, model.origin.frame, self._unchecked_data.X, model.origin.rows)
         rows = read_new_rows(new, offset, by, model.labels, self._unchecked_data.offset is not None, model.groups)
         return predict_new(self, rows, scale == "link")
 
     # Output
 
-    def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """The coefficient table, by `term`; for a batch by `(member, term)`, with `status`."""
-        if self._place == TRACED:
-            raise DataError("a table needs concrete numbers: return the fit from the traced function first")
-        return frame_of(self._on_host, level)
-
-    def _describe(self) -> Summary:
-        return describe(self)
-
     def _title(self) -> str:
+        labels = self._static.labels
+        return f"{self._kind()}: {labels.formula or labels.response}"
+
+    def _kind(self) -> str:
         raise NotImplementedError
 
-    def _statistics(self) -> list[str]:
-        raise NotImplementedError
+    def _notes(self) -> list[str]:
+        labels, single, notes = self._static.labels, self.coef.ndim == 1, super()._notes()
+        if self._codes is not None and (self._codes < 0).any():
+            notes.append(f"{(self._codes < 0).sum():,} rows dropped for a missing group")
+        events = [
+            f"The event is {name} = {event!r}" for name, event in labels.events if not single or name == labels.response
+        ]
+        in_days = labels.coding.in_days if labels.coding else ()
+        return (
+            notes
+            + events[:MAX_PRINTED_MEMBERS]
+            + [f"{name} is in days (dates count from 1970-01-01)" for name in in_days]
+        )
+
+    def _explain_status(self) -> str:
+        gaps, family, parts = self._solution.gaps, self._static.settings.family, []
+        if self.status >= Status.NOT_CONVERGED:
+            return super()._explain_status()
+        if gaps is not None and self.status == Status.SEPARATED:
+            advice = "; firth=True gives finite estimates" if family.allows_firth and self._data.ridge is None else ""
+            parts.append(
+                f"the data are separated, so there is no finite estimate for {self._named(gaps.limits != 0)}{advice}"
+            )
+        if self.status == Status.BOUNDARY and self._solution.root.any():
+            parts.append("the counts are not overdispersed, so 'theta' is infinite and the fit is the Poisson's")
+        elif self.status == Status.BOUNDARY:
+            parts.append(
+                f"the maximum puts a mean on the edge of its range, so {self._named(self.estimated)} have no standard errors"
+            )
+        if gaps is not None and gaps.aliased.any():
+            parts.append(f"aliased with earlier columns, and not estimated: {self._named(gaps.aliased > 0)}")
+        return "; ".join(parts)
 
 
-def _whole(values: Array) -> Array:
-    """As integers, where that is known to lose nothing."""
-    return values.astype(int) if not isinstance(values, jax.Array) and (values % 1 == 0).all() else values
+def _one_member_axis(data: Problem, lead: tuple[int, ...]) -> Problem:
+    """The engine takes one member axis, of full length. A result may have several, and some of length 1."""
+    xp = namespace(*data)
+
+    def flatten(field: Array, axes: int) -> Array:
+        return xp.broadcast_to(field, lead + field.shape[-axes:]).reshape(int(np.prod(lead)), *field.shape[-axes:])
+
+    return Problem(*(flatten(a, 1 + (a is data.X)) if own else a for a, own in zip(data, data.batched, strict=True)))

@@ -1,10 +1,19 @@
 """The result of `glm`."""
 
+from typing import Any
+
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.implicit import withhold
-from jaxstat.errors import Status
-from jaxstat.results.base import derived
+from jaxstat.data.arrays import as_numbers
+from jaxstat.engine.problem import joint_root
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import DataError, Status
+from jaxstat.families import CustomFamily, GLMFamily, get_family
+from jaxstat.families.family import POISSON_LOG_THETA
+from jaxstat.inference.estimate import Estimate
+from jaxstat.results.base import computed, derived
+from jaxstat.results.effects import average_effects
 from jaxstat.results.fit import Fit
+from jaxstat.results.inference import Estimates
 from jaxstat.results.rows import Block, Fitted
 from jaxstat.results.tables import number
 
@@ -17,8 +26,74 @@ class GLMFit(Fit):
         return self._static.settings.family.name
 
     @property
-    def link(self) -> str:
-        return self._static.settings.family.link.name
+    def link(self) -> str | None:
+        family = self._static.settings.family
+        return family.link.name if isinstance(family, GLMFamily) else None
+
+    @property
+    def extra(self) -> dict[str, Array]:
+        """The estimates of a `Family`'s further parameters."""
+        return self._extras(self._extra_estimate[0])
+
+    @property
+    def extra_se(self) -> dict[str, Array]:
+        return self._extras(self._extra_estimate[1])
+
+    def _extras(self, values: Array) -> dict[str, Array]:
+        family = self._static.settings.family
+        return {name: values[..., i][()] for i, name in enumerate(family.extra) if family.is_custom}
+
+    @derived
+    def _extra_estimate(self) -> tuple[Array, Array]:
+        solution = self._solution
+        if solution.extra is None:
+            return None, None
+        failed = (solution.status >= Status.NOT_CONVERGED)[..., None] | (solution.extra != solution.extra)
+        root, lost = solution.extra_root[..., len(self.names) :, :], failed | (solution.extra_root == 0).all(-2)
+        estimate = Estimate(solution.extra, root, None, failed, None, lost)
+        if self._static.sandwich is not None and solution.expected_root is None:
+            estimate = self._sandwiched(estimate._replace(root=joint_root(solution)[..., len(self.names) :, :]))
+        return estimate.coef(), estimate.se()
+
+    @derived
+    def theta(self) -> Array:
+        """The negative binomial's: the variance is `mean + mean**2 / theta`."""
+        if self.family != "negative_binomial":
+            raise DataError(f"theta belongs to the negative binomial family, and this fit's is {self.family}")
+        solution = self._solution
+        log_theta = self._family.parameters[0][..., 0] + 0 * solution.nobs
+        xp, failed = namespace(log_theta), solution.status >= Status.NOT_CONVERGED
+        return withhold(xp.exp(log_theta), failed | (log_theta >= POISSON_LOG_THETA), xp.where(failed, xp.nan, xp.inf))
+
+    @computed
+    def odds_ratios(self, level: float = 0.95, change: Any = 1) -> Array:
+        """`(p, 3)`: the odds ratio for a `change` in each column, and its Wald limits."""
+        if self.link != "logit" or not self._static.settings.family.is_binomial:
+            raise DataError("odds_ratios needs a binomial fit with the logit link")
+        change = as_numbers(change, "change")
+        if change.shape not in ((), (len(self.names),)):
+            raise DataError(f"change has shape {change.shape}, but must be one number or one for each coefficient")
+        estimate = self._estimate
+        xp = namespace(estimate.value, change)
+        safe = estimate._replace(value=estimate.value * change, root=estimate.root * change[..., None], no_error=None)
+        if estimate.no_error is not None:
+            safe = safe._replace(root=xp.where(estimate.no_error[..., None], 1, safe.root))
+        ratio = withhold(xp.exp(safe.value), estimate.no_value, xp.exp(self.coef * change))
+        limits = withhold(
+            xp.exp(safe.limits(level, "wald")), None if estimate.no_error is None else estimate.no_error[..., None]
+        )
+        return xp.concatenate([ratio[..., None], limits], axis=-1)
+
+    @computed
+    def marginal_effects(self) -> Estimates:
+        """The mean's average derivative in each numeric variable, and its average change from each factor's reference."""
+        family = self._static.settings.family
+        if isinstance(family, CustomFamily):
+            family.require("mean", "marginal_effects")
+        names: list[str] = []
+        value, jacobian = self._by_parts(lambda fit: average_effects(fit, names))
+        lost = (self._solution.status == Status.SEPARATED)[..., None] | ~namespace(value).isfinite(value)
+        return self._derive("Average marginal effects", names, self._combine(jacobian).at(value, lost))
 
     @derived
     def deviance(self) -> Array:
@@ -29,12 +104,13 @@ class GLMFit(Fit):
         """Of the model with the offset and a constant, or with the offset alone if the columns span no constant."""
         settings, data = self._static.settings, self._unchecked_data
         family, constant = settings.family, self._has_constant
+        if not isinstance(family, GLMFamily):
+            raise DataError("a js.Family has no null_deviance; fit the null model and compare loglik")
         xp = namespace(constant)
 
         def deviance(at: Fitted, block: Block) -> Array:
             eta = block.values[0] + (0 if at.rows.offset is None else at.rows.offset)
-            mean = family.mean(xp.where(at.used, eta, family.harmless_eta))
-            return at.rows.weight * family.distribution.deviance(mean, at.rows.y)
+            return at.rows.weight * at.family.deviance(xp.where(at.used, eta, family.harmless_eta), at.rows.y)
 
         unknown = self._solution.status >= Status.NOT_CONVERGED
         if data.offset is None:
@@ -43,7 +119,14 @@ class GLMFit(Fit):
             level = family.link.predictor(xp.clip(average, *family.means))
         else:
             alone = settings._replace(intercept=True, firth=False, expected=False, max_iter=max(settings.max_iter, 100))
-            null = self._refit(alone, X=data.X[..., :0])._solution
+            fields = {"X": data.X[..., :0]}
+            if family.extra:
+                # The null model keeps the fit's theta, as in R.
+                alone, fields["parameters"] = (
+                    alone._replace(family=get_family(family.name, self.link)),
+                    self._solution.extra,
+                )
+            null = self._refit(alone, **fields)._solution
             level = null.coef[..., 0] + (0 if null.gaps is None else null.gaps.limits[..., 0])
             unknown = unknown | (constant & (null.status >= Status.NOT_CONVERGED))
         return withhold(xp.maximum(self._total(deviance, xp.where(constant, level, 0)), 0), unknown)
@@ -55,13 +138,21 @@ class GLMFit(Fit):
             return withhold(namespace(self._solution.nobs).ones_like(self._solution.nobs), self._failed)
         return withhold(self._scale[0], self._scale[2])
 
-    def _title(self) -> str:
+    def _kind(self) -> str:
         settings = self._static.settings
-        details = ", Firth's penalty" * settings.firth + ", expected information" * settings.expected
-        return f"GLM ({self.family}, {self.link} link{details})"
+        details = [self.family, *[f"{self.link} link"] * bool(self.link), *["Firth's penalty"] * settings.firth]
+        details += ["ridge"] * (self._unchecked_data.ridge is not None)
+        details += ["expected information"] * (settings.expected and not self._static.sandwich)
+        return f"GLM ({', '.join(details)})"
 
     def _statistics(self) -> list[str]:
-        return [
-            f"Deviance {number(self.deviance, 6)}; null deviance {number(self.null_deviance, 6)}; "
-            f"dispersion {number(self.dispersion)}"
-        ]
+        if self._static.settings.family.is_custom:
+            return [
+                f"{name} = {number(value)} (se {number(self.extra_se[name])})" for name, value in self.extra.items()
+            ]
+        last = (
+            f"theta {number(self.theta)}"
+            if self.family == "negative_binomial"
+            else f"dispersion {number(self.dispersion)}"
+        )
+        return [f"Deviance {number(self.deviance, 6)}; null deviance {number(self.null_deviance, 6)}; {last}"]

@@ -1,15 +1,18 @@
 """The result of `lm`."""
 
+import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.implicit import withhold
+from jaxstat.engine.linalg import matvec, vecmat
+from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
-from jaxstat.inference.estimate import Test
+from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Fitted
+from jaxstat.results.rows import Block, Fitted, at_estimate, finite_part
 from jaxstat.results.tables import count, number
 
 
@@ -65,7 +68,38 @@ class LinearFit(Fit):
         missing = self._variation[1] | (terms == 0) | (False if spent is None else spent)
         df1 = xp.maximum(terms, 1).astype(variance.dtype)
         stat = self._explained / df1 / xp.where(missing, 1, variance)
+        if self._static.sandwich is not None:
+            stat = self._robust_f(df1)
+            missing = missing | xp.isnan(stat)
         return Test(withhold(stat, missing)[()], (terms, self.df_resid), withhold(f_tail(stat, df1, df), missing)[()])
+
+    def _robust_f(self, df1: Array) -> Array:
+        """The Wald form on the sandwich covariance, in coordinates where the design is orthonormal."""
+        settings, solution, (matrix, undefined) = self._static.settings, self._solution, self._meat
+        xp, p = namespace(matrix), solution.coef.shape[-1]
+
+        def moments(fit: LinearFit) -> tuple[Array, Array]:
+            at = at_estimate(Block(jax.tree.map(xp.asarray, fit._unchecked_data), fit._solution, ()), settings)
+            white = (
+                centred_rows(finite_part(fit._unchecked_data.X)[0], fit._solution.shift, settings.intercept)
+                @ fit._solution.root
+            )
+            weight = xp.where(at.used, at.rows.weight, 0)
+            return vecmat(weight, white), vecmat(
+                weight * (at.eta - (0 if at.rows.offset is None else at.rows.offset)), white
+            )
+
+        constant, fitted = self._by_parts(moments)
+        constant = constant * (self._has_constant / xp.sqrt(xp.where(self._weight > 0, self._weight, 1)))[..., None]
+        # The hypothesis is about every direction that is fitted, but for the constant's.
+        others = (
+            xp.eye(p, dtype=matrix.dtype) * (solution.root != 0).any(-2)[..., None]
+            - constant[..., None] * constant[..., None, :]
+        )
+        size = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1).mean(-1))[..., None, None]
+        filled = others @ matrix @ others + size**2 * (xp.eye(p, dtype=matrix.dtype) - others)
+        joint = Estimate(matvec(others, fitted), xp.eye(p, dtype=matrix.dtype) + 0 * matrix, None, meat=filled)
+        return xp.where(undefined, xp.nan, joint.test(0, "two-sided").stat / df1)
 
     @derived
     def _variation(self) -> tuple[Array, Array]:
@@ -85,7 +119,7 @@ class LinearFit(Fit):
         explained = xp.maximum(self._variation[0] - self._solution.pearson, 0)
         return xp.where(self.rank > self._has_constant, explained, 0)
 
-    def _title(self) -> str:
+    def _kind(self) -> str:
         return "Least squares"
 
     def _statistics(self) -> list[str]:

@@ -1,8 +1,9 @@
 """How a regression result holds its solution and its data, and how members are taken from a batch."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import date, datetime, time
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,9 +12,12 @@ import numpy as np
 from jaxstat.backend import is_traced
 from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
+from jaxstat.engine.blocks import block_elements, run_blocks, spans
 from jaxstat.engine.groups import Groups
-from jaxstat.engine.problem import Problem, Settings, Solution
-from jaxstat.results.base import HOST, Result
+from jaxstat.engine.problem import Problem, Rows, Settings, Solution
+from jaxstat.families import RowFamily
+from jaxstat.results.base import HOST, TRACED
+from jaxstat.results.model import ModelFit
 from jaxstat.results.rows import take_members
 
 
@@ -30,6 +34,17 @@ class Constants:
         return hash(tuple(map(id, self.fields)))
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The frame that a fit came from, and which of its rows are the fit's; None for all."""
+
+    frame: Any
+    rows: np.ndarray | None = None
+
+    def take(self, index: np.ndarray) -> "Origin":
+        return Origin(self.frame, index if self.rows is None else self.rows[index])
+
+
 class Model(NamedTuple):
     """The part of a fit that is not an array."""
 
@@ -40,9 +55,11 @@ class Model(NamedTuple):
     """In a group or a resample, the columns that the whole data identify. Losing one changes what others mean."""
     constants: Constants | None = None
     seal: Seal = UNSEALED
+    sandwich: str | None = None
+    origin: Origin | None = None
 
 
-class FitMembers(Result):
+class FitMembers(ModelFit):
     """A solution and its data, for one fit or a batch."""
 
     _static: Model
@@ -67,6 +84,22 @@ class FitMembers(Result):
         return self._arrays[0]
 
     @property
+    def _family(self) -> RowFamily:
+        """Given its parameters."""
+        return Rows(None, None, None, None, self._unchecked_data.parameters).family(
+            self._static.settings.family, self._solution.extra
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._static.labels.names)
+
+    @property
+    def _member_labels(self) -> tuple | None:
+        groups = self._static.groups
+        return self._static.labels.members if groups is None else tuple(groups.labels)
+
+    @property
     def _unchecked_data(self) -> Problem:
         constants, leaves = self._static.constants, self._arrays[1]
         if constants is None:
@@ -84,28 +117,13 @@ class FitMembers(Result):
         """The labels of a `by=` fit's members, in sorted order."""
         return None if self._static.groups is None else list(self._static.groups.labels)
 
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        if self._solution.coef.ndim == 1:
-            raise TypeError("a single fit has no members")
-        return len(self._solution.coef)
-
-    def __iter__(self) -> Iterator[Self]:
-        return (self[i] for i in range(len(self)))
-
-    def __getitem__(self, index: Any) -> Self:
-        """A member by position; with a slice, positions or a mask, a smaller batch."""
-        if isinstance(index, str):
-            raise TypeError("members are indexed by position; for one by its label, use fit.group(label)")
-        size, model = len(self), self._static
-        index = range(size)[index] if isinstance(index, (int, np.integer)) else np.arange(size)[index]
+    def _take(self, index: Any) -> Self:
+        model = self._static
         data, groups, labels = self._unchecked_data, model.groups, model.labels
         if groups is not None:
             self._static.seal.check(data)
             rows, groups = groups.subset(index)
-            data = data.rows(rows)
+            data, model = data.rows(rows), model._replace(origin=model.origin and model.origin.take(rows))
         if labels.members is not None:
             members = np.array(labels.members, object)[index]
             labels = (
@@ -121,9 +139,24 @@ class FitMembers(Result):
         """The member for one group of a `by=` fit, or for one named response."""
         groups, members = self._static.groups, self._static.labels.members
         positions = groups.positions if groups is not None else {name: i for i, name in enumerate(members or ())}
+        label = datetime.combine(label, time()) if type(label) is date else label
         if label not in positions:
-            raise KeyError(f"the fit has no member labelled {label!r}")
+            raise KeyError(f"the fit has no member labelled {label!r}; the first are {list(positions)[:5]}")
         return self[positions[label]]
+
+    def _by_parts(self, function: Callable[[Self], Any]) -> Any:
+        """`function` of the whole, worked out for a group or a block of members at a time: it needs `n * p` numbers each."""
+        n, q = self._data.X.shape[-2:]
+        if self._place == TRACED or self._solution.status.ndim == 0:
+            return function(self)
+        checked = type(self)(self._static._replace(seal=UNSEALED), self._arrays)
+        if self._static.groups is not None:
+            parts = run_blocks(lambda i: function(checked[i]), range(len(self)), "evaluating", parallel=False)
+            return jax.tree.map(lambda *values: np.stack(values), *parts)
+        blocks = spans(len(self), 8 * block_elements() // (n * (q + 4)))
+        return jax.tree.map(
+            lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
+        )
 
     @property
     def _codes(self) -> np.ndarray | None:

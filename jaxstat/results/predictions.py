@@ -10,11 +10,10 @@ from jaxstat.backend import Array, namespace
 from jaxstat.data.new_rows import NewRows
 from jaxstat.engine.cone import limits_in_cone
 from jaxstat.engine.gaps import free_directions
-from jaxstat.engine.implicit import withhold
 from jaxstat.engine.predictor import centred_rows, limits_at, product
-from jaxstat.engine.problem import Problem, Settings
+from jaxstat.engine.problem import Problem, Rows, Settings
+from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
-from jaxstat.families import GLMFamily
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import Block, at_estimate, finite_part, over_rows, take_members
 
@@ -26,8 +25,8 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     X, sizes = finite_part(problem.X)
     unknown = ~xp.isfinite(sizes) | (solution.status >= Status.NOT_CONVERGED)[..., None]
     eta = product(X, solution.coef, solution.shift, settings.intercept)
-    for values in problem[1:-1]:
-        unknown = unknown if values is None else unknown | ~xp.isfinite(values)
+    for values in problem.vectors.values():
+        unknown = unknown | ~xp.isfinite(values)
     if problem.offset is not None:
         eta = eta + xp.where(xp.isfinite(problem.offset), problem.offset, 0)
 
@@ -42,10 +41,8 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     infinite = xp.isinf(limit) & ~unknown
     if on_link_scale:
         return withhold(eta, unknown | infinite, xp.where(infinite, limit, xp.nan).astype(eta.dtype))
-    family = settings.family
-    mean = family.mean(xp.where(unknown | infinite, family.harmless_eta, eta)).value
-    if solution.gaps is not None and family.can_separate:
-        mean = xp.where(infinite, _limiting_mean(family, limit), mean)
+    family = Rows(None, None, None, None, problem.parameters).family(settings.family, solution.extra)
+    mean = family.mean(xp.where(infinite, limit, xp.where(unknown, family.harmless_eta, eta))).value
     # The second term gives `withhold` a route to the data of a member that failed.
     return withhold(mean + 0 * solution.coef[..., :1], unknown)
 
@@ -56,7 +53,8 @@ def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
     sizes = {len(field) for field, own in zip(rows, rows.batched, strict=True) if own}
     if sizes and (codes is not None or (solution.coef.ndim > 1 and sizes - {1, len(fit)})):
         raise DataError("the batch axis of the new rows does not match the fit's")
-    result = over_rows(lambda block: predict_block(block, settings, on_link_scale), rows, solution, codes)
+    given = rows._replace(parameters=fit._unchecked_data.parameters)
+    result = over_rows(lambda block: predict_block(block, settings, on_link_scale), given, solution, codes)
     if solution.gaps is None or not isinstance(result, np.ndarray):
         return result
 
@@ -68,7 +66,9 @@ def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
         part = (take_members(rows, index[0]) if index else rows).rows(own)
         for at in np.ndindex(values.shape[:-1]):
             found, limits = _limits(member, take_members(part, at[0]) if at else part)
-            values[at][own[found]] = limits if on_link_scale else _limiting_mean(settings.family, limits)
+            values[at][own[found]] = (
+                limits if on_link_scale else np.where(np.isnan(limits), np.nan, member._family.mean(limits).value)
+            )
     return result
 
 
@@ -81,8 +81,3 @@ def _limits(member: FitMembers, rows: Problem) -> tuple[np.ndarray, np.ndarray]:
     targets, which = np.unique(centred_rows(X[found], solution.shift, settings.intercept), axis=0, return_inverse=True)
     batch = jax.tree.map(lambda field: field[None], solution)
     return found, limits_in_cone(settings, member._data.astype(settings.dtype), batch, targets[None])[0, which]
-
-
-def _limiting_mean(family: GLMFamily, limit: Array) -> Array:
-    xp = namespace(limit)
-    return xp.where(xp.isnan(limit), limit, xp.where(limit == family.ends[0], *family.means)).astype(limit.dtype)

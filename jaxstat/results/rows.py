@@ -11,6 +11,7 @@ from jaxstat.engine.blocks import block_elements, run_blocks, spans
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
 from jaxstat.errors import Status
+from jaxstat.families import RowFamily
 
 
 class Block(NamedTuple):
@@ -25,6 +26,8 @@ class Fitted(NamedTuple):
     """A block's rows at the estimate."""
 
     rows: Rows
+    family: RowFamily
+    """Given its parameters."""
     used: Array
     eta: Array
     """Infinite in separated rows, and harmless in rows that are not used."""
@@ -47,7 +50,7 @@ def over_rows(
     total: bool = False,
 ) -> Array:
     """`function`'s value in every row, or each member's total. With `codes`, each row has its own member, or -1."""
-    solution = solution._replace(root=None, expected_root=None)
+    solution = solution._replace(root=None, expected_root=None, extra_root=None)
     dtype, (n, q) = solution.coef.dtype, problem.X.shape[-2:]
 
     def apply(problem: Problem, solution: Solution, values: tuple[Array, ...]) -> Array:
@@ -93,14 +96,20 @@ def finite_part(X: Array) -> tuple[Array, Array]:
     return (X if xp is np and np.isfinite(sizes).all() else xp.where(xp.isfinite(X), X, 0)), sizes
 
 
-def at_estimate(block: Block, settings: Settings) -> Fitted:
+def at_estimate(block: Block, settings: Settings, with_zero_freq: bool = False) -> Fitted:
+    """`with_zero_freq` keeps rows of frequency zero where their terms are finite, for the derivative in it."""
     problem, solution = block.problem, block.solution
     xp = namespace(problem.X, solution.coef)
     X, sizes = finite_part(problem.X)
     rows = clean_rows(problem, settings.family, sizes)[0]
     eta = product(X, solution.coef, solution.shift, settings.intercept) + (0 if rows.offset is None else rows.offset)
-    used = (rows.weight > 0) & (solution.status < Status.NOT_CONVERGED)[..., None]
+    family, used = rows.family(settings.family, solution.extra), rows.weight > 0
+    if with_zero_freq and problem.freq is not None and xp is not np:
+        complete = clean_rows(problem._replace(freq=None), settings.family, sizes)[0].weight > 0
+        finite = xp.isfinite(sum(term**2 for term in family.derivatives(jax.lax.stop_gradient(eta), rows.y)))
+        used = used | (complete & (problem.freq == 0) & finite & family.contains(eta))
+    used = used & (solution.status < Status.NOT_CONVERGED)[..., None]
     if solution.gaps is not None and settings.family.can_separate:
         movement = product(X, solution.gaps.direction, solution.shift, settings.intercept)
         eta = xp.where(movement > 0.5, xp.inf, xp.where(movement < -0.5, -xp.inf, eta))
-    return Fitted(rows, used, xp.where(used, eta, settings.family.harmless_eta))
+    return Fitted(rows, family, used, xp.where(used, eta, family.harmless_eta))

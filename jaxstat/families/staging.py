@@ -1,0 +1,88 @@
+"""A user's function, traced anew at each call into a program that compares by content.
+
+Keying compiled code on the function itself would compile again for every new lambda, and would not notice when a
+variable that it reads has changed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstat.backend import Array, is_traced
+from jaxstat.errors import DataError
+
+
+class Staged:
+    """Call it with the traced values that the function closed over, and then the function's own arguments."""
+
+    def __init__(self, jaxpr: Any, constants: list[np.ndarray | None], types: list[jax.ShapeDtypeStruct]) -> None:
+        self.jaxpr, self.constants, self.captured_types = jaxpr, constants, types
+        arrays = [constant for constant in (*constants, *_inner_constants(jaxpr)) if constant is not None]
+        self._key = (str(jaxpr), *(np.asarray(array).tobytes() for array in arrays))
+        self._hash = hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Staged) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a fit of your own likelihood cannot be pickled; keep its table() or its arrays")
+
+    def __deepcopy__(self, memo: dict) -> "Staged":
+        return self
+
+    def __call__(self, captured: Sequence[Array], *arguments: Any) -> Array:
+        values = iter(captured)
+        constants = [next(values) if constant is None else constant for constant in self.constants]
+        leaves = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
+        return jax.core.eval_jaxpr(self.jaxpr, constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves))[0]
+
+
+def _inner_constants(jaxpr: Any) -> Iterator[Any]:
+    """What nested programs hold but do not print."""
+    for equation in jaxpr.eqns:
+        yield from (value.val for value in equation.invars if hasattr(value, "val"))
+        for parameter in equation.params.values():
+            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
+                yield from getattr(inner, "consts", ())
+                if hasattr(inner, "eqns"):
+                    yield from _inner_constants(inner)
+
+
+def stage(name: str, function: Callable[..., Any], *arguments: Any) -> tuple[Staged, list[Array]]:
+    """Trace a function that returns one number. Also returns the caller's tracers that it closes over."""
+    try:
+        traced, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise DataError(
+            f"{name} cannot be traced by JAX. Write it with jax.numpy, not NumPy, SciPy or math, and with jnp.where in "
+            f"place of `if`. {str(error).splitlines()[0]}"
+        ) from error
+    if getattr(shape, "shape", None) != ():
+        found = f"shape {shape.shape}" if hasattr(shape, "shape") else type(shape).__name__
+        raise DataError(f"{name} must return one number for one row, but returns {found}")
+    captured = [value for value in traced.consts if is_traced(value)]
+    constants = [None if is_traced(value) else np.array(value) for value in traced.consts]
+    types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in captured]
+    return Staged(traced.jaxpr, constants, types), captured
+
+
+def flatten_captured(captured: list[list[Array]], dtype: np.dtype) -> Array:
+    values = [value.ravel().astype(dtype) for program in captured for value in program]
+    return jnp.concatenate(values) if values else None
+
+
+def unflatten_captured(programs: Iterable[Staged], scalars: Sequence[Array]) -> list[list[Array]]:
+    values = iter(scalars)
+    return [
+        [
+            jnp.array([next(values) for _ in range(kind.size)]).reshape(kind.shape).astype(kind.dtype)
+            for kind in program.captured_types
+        ]
+        for program in programs
+    ]

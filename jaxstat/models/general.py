@@ -1,0 +1,100 @@
+"""`mle`."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.sample import read_parameters, read_sample
+from jaxstat.engine.general import Sample, Specification, maximise, row_logliks
+from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
+from jaxstat.families.staging import stage
+from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
+from jaxstat.results.base import to_device
+from jaxstat.results.general import Layout, Likelihood, MLEFit
+from jaxstat.results.members import Origin
+
+_DEFAULT_MAX_ITER = {"newton": 200, "lbfgs": 2000}
+
+
+def mle(
+    loglik: Callable[[Any, Any], Array],
+    init: Any,
+    data: Any,
+    *,
+    constraints: Any = None,
+    weights: Any = None,
+    freq: Any = None,
+    cov: str = "observed",
+    cluster: Any = None,
+    optimizer: Any = "newton",
+    tol: float | None = None,
+    max_iter: int | None = None,
+    dtype: Any = None,
+) -> MLEFit:
+    """Maximise the sum of `loglik(params, row)` over the rows of `data`. Batches come from `jax.vmap`.
+
+    Args:
+        loglik: The log-likelihood of one row, written in `jax.numpy`.
+        init: A pytree of start values.
+        data: A pytree of arrays with rows along their first axis, or a frame. A row with a NaN is dropped.
+        constraints: Maps parameter names to "positive" or "unit".
+        weights: Multiply the rows' log-likelihoods.
+        freq: How many times each row occurs.
+        cov: "observed", "HC0" or "HC1".
+        cluster: Labels for a clustered covariance.
+        optimizer: "newton", "lbfgs" or an Optax transformation, which minimises the mean negative log-likelihood.
+        tol: Stop when the squared Newton decrement is under `tol**2` times the log-likelihood's size.
+        max_iter: The most steps: 200 for Newton's method, 2,000 for L-BFGS, and otherwise 100,000.
+        dtype: "float64", the default, or "float32".
+    """
+    dtype = read_dtype(dtype)
+    sandwich = read_covariance(cov, cluster, ("observed", "HC0", "HC1"), "HC0")
+    if not (optimizer in _DEFAULT_MAX_ITER if isinstance(optimizer, str) else hasattr(optimizer, "update")):
+        raise DataError(f"optimizer must be 'newton', 'lbfgs' or an Optax transformation; got {optimizer!r}")
+    stopping = read_stopping(tol, _DEFAULT_MAX_ITER.get(optimizer, 100_000) if max_iter is None else max_iter, dtype)
+    start, names, kinds, *shape = read_parameters(init, constraints, dtype)
+    layout = Layout(*shape)
+    sample, structure, frame = read_sample(data, given(weights=weights, freq=freq, cluster=cluster), dtype)
+
+    row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
+    flat = jax.ShapeDtypeStruct(start.shape, dtype)
+    program, captured = stage(
+        "loglik", lambda params, row: loglik(layout.unravel(params), structure.unflatten(row)), flat, row
+    )
+    spec, sample = Specification(program, kinds, optimizer, *stopping), sample._replace(captured=tuple(captured))
+    with np.errstate(all="ignore"):
+        start = spec.release(start)
+    found = maximise(spec, sample, start)
+    model = Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot()))
+    if is_traced(found.status):
+        return MLEFit(model, (found, sample))
+
+    fit = MLEFit(model, (jax.device_get(found), sample))
+    if fit.status == Status.INVALID:
+        _raise_fault(spec, sample, start)
+    if fit.status == Status.NOT_CONVERGED:
+        raise ConvergenceError(
+            f"{fit._explain_status()}: the search ran out of steps, or ended on a saddle or with a parameter running "
+            "off. Try other start values, constraints or a larger max_iter"
+        )
+    if fit.status != Status.OK:
+        warnings.warn(fit._explain_status(), FitWarning, stacklevel=2)
+    return fit if namespace(*jax.tree.leaves((init, data, weights, freq))) is np else to_device(fit)
+
+
+def _raise_fault(spec: Specification, sample: Sample, start: Array) -> None:
+    present, weights, freq = sample.counts()
+    for name, values in (("weights", weights), ("freq", freq)):
+        for row in np.flatnonzero(~((values >= 0) & np.isfinite(values)))[:1]:
+            raise DataError(f"{name} must be finite and not negative, but is {values[row]:g} in row {row}")
+    if not freq.any():
+        raise DataError(
+            f"there are no rows to fit: every row has {'weight zero' if present.any() else 'a missing value'}"
+        )
+    values = np.asarray(row_logliks(spec, sample, start))
+    row = np.argmax((freq > 0) & ~np.isfinite(values))
+    raise DataError(f"the log-likelihood is not finite at init: it is {values[row]:g} in row {row}")

@@ -1,0 +1,102 @@
+"""What is resampled: rows or whole clusters, within strata."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.errors import DataError
+
+JACKKNIFE_FITS = 1000
+
+
+class Units(NamedTuple):
+    """Over the rows in use. Each method draws `count` vectors with a value for each row."""
+
+    n: int
+    freq: np.ndarray | None
+    cluster: np.ndarray | None
+    strata: list[np.ndarray] | None
+    """The units in each stratum."""
+
+    @classmethod
+    def of(cls, n: int, freq: Array, cluster: Array, strata: Array) -> "Units":
+        cluster = None if cluster is None else np.unique(cluster, return_inverse=True)[1]
+        if strata is not None:
+            of_row = np.unique(strata, return_inverse=True)[1]
+            of_unit = of_row if cluster is None else of_row[np.unique(cluster, return_index=True)[1]]
+            if cluster is not None and (of_unit[cluster] != of_row).any():
+                raise DataError("a cluster lies in more than one of the strata")
+            strata = np.split(np.argsort(of_unit, kind="stable"), np.bincount(of_unit).cumsum()[:-1])
+        return cls(n, None if freq is None else freq.astype(np.float64), cluster, strata)
+
+    @property
+    def size(self) -> int:
+        return self.n if self.cluster is None else int(self.cluster.max()) + 1
+
+    @property
+    def repeats(self) -> np.ndarray | None:
+        """How many units each stands for; None for one."""
+        return self.freq if self.cluster is None else None
+
+    def by_row(self, counts: np.ndarray) -> np.ndarray:
+        """From counts of units to frequencies of rows."""
+        if self.cluster is None:
+            return counts
+        return counts[:, self.cluster] if self.freq is None else counts[:, self.cluster] * self.freq
+
+    def pairs(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        size, repeats = self.size, self.repeats
+        if repeats is None:
+            picks = self.picks(rng, count) + np.arange(count)[:, None] * size
+            return self.by_row(np.bincount(picks.ravel(), minlength=count * size).reshape(count, size))
+        counts = np.empty((count, size))
+        for units in self.strata or [np.arange(size)]:
+            total = repeats[units].sum()
+            counts[:, units] = rng.multinomial(max(round(total), 1), repeats[units] / total, count)
+        return counts
+
+    def picks(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """For each unit, one drawn from its stratum."""
+        if self.strata is None:
+            return rng.integers(self.size, size=(count, self.size))
+        order, sizes = np.concatenate(self.strata), np.array([len(units) for units in self.strata])
+        first = np.repeat(sizes.cumsum() - sizes, sizes)
+        picks = np.empty((count, self.size), np.intp)
+        picks[:, order] = order[first + rng.integers(np.repeat(sizes, sizes), size=picks.shape)]
+        return picks
+
+    def bayesian(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        repeats, shape = self.repeats, (count, self.size)
+        weights = rng.standard_exponential(shape) if repeats is None else rng.standard_gamma(repeats, shape)
+        for units in self.strata or [slice(None)]:
+            part = weights[:, units]
+            weights[:, units] = part * (
+                (part.shape[1] if repeats is None else repeats[units].sum()) / part.sum(1, keepdims=True)
+            )
+        return self.by_row(weights)
+
+    def signs(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        signs = 2.0 * rng.integers(2, size=(count, self.size), dtype=np.int8) - 1
+        return signs if self.cluster is None else signs[:, self.cluster]
+
+    def jackknife(self, fits: np.ndarray) -> np.ndarray:
+        """Each fit leaves out one unit or, where there are too many of them, a share spread through the data."""
+        whole = np.ones(self.size) if self.repeats is None else self.repeats
+        if self.size <= JACKKNIFE_FITS:
+            return self.by_row(whole - (np.arange(self.size) == fits[:, None]) * np.minimum(whole, 1))
+        # The repeats of a row are dealt out to successive fits, so that no fit loses them all.
+        first = np.random.default_rng(0).permutation(self.size) % JACKKNIFE_FITS
+        turn = (fits[:, None] - first) % JACKKNIFE_FITS
+        return self.by_row(whole - whole // JACKKNIFE_FITS - np.clip(whole % JACKKNIFE_FITS - turn, 0, 1))
+
+    def acceleration(self, values: np.ndarray) -> np.ndarray:
+        """BCa's constant, from the estimates of the `jackknife` fits along the first axis."""
+        exact = self.size <= JACKKNIFE_FITS
+        whole = np.ones(len(values)) if self.repeats is None or not exact else self.repeats
+        whole = whole.reshape(-1, *[1] * (values.ndim - 1))
+        weight = np.where(np.isfinite(values), whole, 0)
+        effects = np.where(weight > 0, -values, 0) / np.minimum(whole, 1)
+        for units in self.strata if exact and self.strata else [slice(None)]:
+            effects[units] -= np.nan_to_num((weight[units] * effects[units]).sum(0) / weight[units].sum(0))
+        return np.nan_to_num((weight * effects**3).sum(0) / (6 * (weight * effects**2).sum(0) ** 1.5))

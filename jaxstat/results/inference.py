@@ -1,0 +1,198 @@
+"""Wald inference on any estimate: a fit's coefficients, a contrast, a function of them, marginal effects."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import as_numbers
+from jaxstat.errors import DataError
+from jaxstat.inference.estimate import Estimate, Test
+from jaxstat.inference.hypotheses import parse_rows
+from jaxstat.results.base import TRACED, Result, computed, derived
+from jaxstat.results.report import describe, frame_of
+from jaxstat.results.tables import Summary
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Inference(Result):
+    """In a batch, every number has a leading member axis."""
+
+    @property
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    @derived
+    def _estimate(self) -> Estimate:
+        raise NotImplementedError
+
+    @property
+    def _member_labels(self) -> tuple | None:
+        return None
+
+    def _combine(self, rows: Array) -> Estimate:
+        """The estimate of `rows @ coef`."""
+        return self._estimate.combine(rows)
+
+    def _argument(self, coef: Array) -> Any:
+        """What `delta` passes to the user's function."""
+        return coef
+
+    @derived
+    def coef(self) -> Array:
+        return self._estimate.coef()
+
+    @derived
+    def estimated(self) -> Array:
+        """Which coefficients have a finite estimate."""
+        return namespace(self.coef).isfinite(self.coef)
+
+    @derived
+    def se(self) -> Array:
+        return self._estimate.se()
+
+    @derived
+    def cov(self) -> Array:
+        return self._estimate.cov()
+
+    @derived
+    def stat(self) -> Array:
+        """t where a dispersion is estimated, else z."""
+        return self._estimate.stat()
+
+    @derived
+    def pvalue(self) -> Array:
+        return self._estimate.pvalue()
+
+    @computed
+    def confint(self, level: float = 0.95, method: str = "wald") -> Array:
+        """Limits, `(p, 2)`: `"wald"`, `"bonferroni"` or `"scheffe"`, and on a fit `"profile"`."""
+        return self._profile(level) if method == "profile" else self._estimate.limits(level, method)
+
+    def _profile(self, level: float) -> Array:
+        raise DataError("method='profile' needs a likelihood, so it is for a fit's own coefficients")
+
+    @computed
+    def test(self, hypothesis: Any = None, value: Any = None, alternative: str = "two-sided") -> Test:
+        """The Wald test of `"a = 0, b = 2*c"`, or of `L @ coef = value`; by default, that every entry is `value`.
+
+        Its statistic is F where a dispersion is estimated, else chi-squared. One row may have the `alternative`
+        `"greater"` or `"less"`: that its left side exceeds, or falls short of, its right.
+        """
+        if isinstance(hypothesis, str) and isinstance(value, str):
+            value, alternative = None, value
+        if isinstance(hypothesis, str) and value is not None:
+            raise DataError("value= goes with a matrix; in a string, write the value after '='")
+        rows, constant, _ = self._rows(np.eye(len(self.names)) if hypothesis is None else hypothesis)
+        if not is_traced(rows) and np.linalg.matrix_rank(_balanced(rows)) < len(rows):
+            raise DataError("the hypothesis has a row that is empty, or that follows from the others")
+        if value is not None:
+            value = as_numbers(value, "value")
+            if value.shape[-1:] not in ((), (len(rows),)):
+                raise DataError(f"value has shape {value.shape}, but the hypothesis has {len(rows)} rows")
+        return self._combine(rows).test(-constant if value is None else value, alternative)
+
+    @computed
+    def contrast(self, combination: Any) -> "Estimates":
+        """The estimate of `"a - 2*b"`, of several such separated by commas, or of `L @ coef`."""
+        rows, constant, names = self._rows(combination)
+        estimate = self._combine(rows)
+        return self._derive("Contrasts", names, estimate._replace(value=estimate.value + constant))
+
+    @computed
+    def delta(self, function: Callable[[Any], Any]) -> "Estimates":
+        """The estimate of `function(coef)`, with errors by the delta method. Write it in `jax.numpy`, for one member."""
+        estimate = self._estimate
+        xp = namespace(estimate.value)
+
+        def flat(coef: Array) -> tuple[Array, Array]:
+            value = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(function(self._argument(coef)))])
+            return (value.astype(coef.dtype),) * 2
+
+        try:
+            jacobian, value = jnp.vectorize(jax.jacfwd(flat, has_aux=True), signature="(p)->(m,p),(m)")(estimate.value)
+        except jax.errors.JAXTypeError as error:
+            raise DataError("the function cannot be traced by JAX: write it with jax.numpy") from error
+        if xp is np and not is_traced(value):
+            jacobian, value = np.asarray(jacobian), np.asarray(value)
+        xp = namespace(value)
+        lost = ~xp.isfinite(value + jacobian.sum(-1))
+        if estimate.no_value is not None:
+            # What stands in for a missing coefficient may happen to give it a zero derivative.
+            moved = xp.where(estimate.no_value, 1.37 * estimate.value + 0.61, estimate.value)
+            lost = lost | xp.asarray(jnp.vectorize(lambda coef: flat(coef)[0], signature="(p)->(m)")(moved) != value)
+        linear = self._combine(xp.where(lost[..., None], 0, jacobian))
+        names = [f"delta[{i}]" for i in range(value.shape[-1])]
+        return self._derive("Delta method", names, linear.at(xp.where(lost, 0, value), lost))
+
+    def _rows(self, given: Any) -> tuple[Array, Array, list[str]]:
+        names, dtype = self.names, self._estimate.value.dtype
+        if isinstance(given, (list, tuple)) and given and all(isinstance(part, str) for part in given):
+            given = ", ".join(given)
+        if isinstance(given, str):
+            rows, constant, titles = parse_rows(given, names)
+            return rows.astype(dtype), constant.astype(dtype), titles
+        rows = as_numbers(given, "the matrix").astype(dtype)
+        if rows.ndim not in (1, 2) or rows.shape[-1] != len(names) or not (is_traced(rows) or np.isfinite(rows).all()):
+            raise DataError(
+                f"the matrix must be finite, with a column for each of the {len(names)} coefficients; got shape {rows.shape}"
+            )
+        rows = rows.reshape(-1, len(names))
+        return rows, np.zeros(len(rows), dtype), [f"L[{i}]" for i in range(len(rows))]
+
+    def _derive(self, title: str, names: list[str], estimate: Estimate) -> "Estimates":
+        return Estimates(Heading(title, tuple(names), self._member_labels), estimate)
+
+    def table(self, level: float = 0.95) -> "pd.DataFrame":
+        """The coefficient table, by `term`; for a batch by `(member, term)`, with a fit's `status`."""
+        if self._place == TRACED:
+            raise DataError("a table needs concrete numbers: return the result from the traced function first")
+        return frame_of(self._on_host, level)
+
+    def _describe(self) -> Summary:
+        return describe(self)
+
+    def _title(self) -> str:
+        raise NotImplementedError
+
+    def _notes(self) -> list[str]:
+        return []
+
+
+def _balanced(rows: np.ndarray) -> np.ndarray:
+    for axis in (0, 1):
+        size = np.abs(rows).max(axis, keepdims=True)
+        rows = rows / np.where(size > 0, size, 1)
+    return rows
+
+
+class Heading(NamedTuple):
+    title: str
+    names: tuple[str, ...]
+    members: tuple | None
+
+
+class Estimates(Inference):
+    """Quantities derived from a fit, with their covariance."""
+
+    _static: Heading
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._static.names)
+
+    @derived
+    def _estimate(self) -> Estimate:
+        return self._arrays
+
+    @property
+    def _member_labels(self) -> tuple | None:
+        return self._static.members
+
+    def _title(self) -> str:
+        return self._static.title

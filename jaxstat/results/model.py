@@ -1,0 +1,156 @@
+"""What every fitted model has, whether it is a regression or a user's likelihood."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import DataError, Status
+from jaxstat.inference.estimate import Estimate, check_level
+from jaxstat.results.base import HOST, derived
+from jaxstat.results.inference import Inference
+from jaxstat.results.tables import count, number, status_counts
+
+
+class ModelFit(Inference):
+    """One fit or a batch of them. Its arrays are a solution and then its data."""
+
+    @property
+    def _solution(self) -> Any:
+        return self._arrays[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if self._solution.status.ndim == 0:
+            raise TypeError("a single fit has no members")
+        return len(self._solution.status)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Self:
+        """A member by position; with a slice, positions or a mask, a smaller batch."""
+        if isinstance(index, str):
+            raise TypeError("members are indexed by position; for one by its label, use fit.group(label)")
+        size = len(self)
+        return self._take(range(size)[index] if isinstance(index, (int, np.integer)) else np.arange(size)[index])
+
+    def _take(self, index: Any) -> Self:
+        raise NotImplementedError
+
+    @derived
+    def status(self) -> Any:
+        """A `Status`, or an array of its codes."""
+        status = self._solution.status
+        return Status(int(status)) if self._place == HOST and status.ndim == 0 else status.astype(np.int32)
+
+    @derived
+    def n_iter(self) -> Array:
+        return self._solution.n_iter.astype(np.int32)
+
+    @derived
+    def nobs(self) -> Array:
+        """The rows of positive weight, each counted `freq` times."""
+        return _whole(self._solution.nobs)
+
+    @derived
+    def n_missing(self) -> Array:
+        return self._solution.n_missing.astype(int)
+
+    @derived
+    def rank(self) -> Array:
+        """The number of coefficients, less those that are aliased or lie along a flat direction."""
+        raise NotImplementedError
+
+    @derived
+    def df_resid(self) -> Array:
+        return _whole(withhold(self._solution.nobs - self.rank, self._failed))
+
+    @derived
+    def loglik(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def _other_parameters(self) -> int:
+        return 0
+
+    @derived
+    def aic(self) -> Array:
+        return 2 * (self.rank + self._other_parameters) - 2 * self.loglik
+
+    @derived
+    def bic(self) -> Array:
+        nobs = self._solution.nobs
+        xp = namespace(nobs)
+        return xp.log(xp.where(nobs > 0, nobs, 1)) * (self.rank + self._other_parameters) - 2 * self.loglik
+
+    @derived
+    def _failed(self) -> Array:
+        """The members with no estimates; None if it is known that there are none."""
+        failed = self._solution.status >= Status.NOT_CONVERGED.value
+        return None if self._place == HOST and not np.count_nonzero(failed) else failed
+
+    @derived
+    def _meat(self) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def _sandwiched(self, estimate: Estimate) -> Estimate:
+        if self._static.sandwich is None:
+            return estimate
+        matrix, undefined = self._meat
+        no_error = namespace(undefined).broadcast_to(undefined[..., None], estimate.value.shape)
+        return estimate._replace(
+            meat=matrix, no_error=no_error if estimate.no_error is None else estimate.no_error | no_error
+        )
+
+    def _check_profile(self, level: float) -> None:
+        check_level(level)
+        if self._static.sandwich is not None:
+            raise DataError("method='profile' trusts the likelihood, and a sandwich covariance says not to; use 'wald'")
+
+    def _statistics(self) -> list[str]:
+        return []
+
+    def _explain_status(self) -> str:
+        """What is wrong with a single fit."""
+        if self.status == Status.INVALID:
+            return "the data have no usable rows, or a value that the model does not allow"
+        return f"no maximum was reached in {self.n_iter} steps"
+
+    def _named(self, mask: np.ndarray) -> str:
+        names = [f"'{name}'" for name, chosen in zip(self.names, mask, strict=True) if chosen]
+        return ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+
+    def _notes(self) -> list[str]:
+        rows = int(self.n_missing.sum())
+        dropped = f"; {rows:,} {'row' if rows == 1 else 'rows'} dropped for missing values" if rows else ""
+        clustered = ", clustered" if self._static.sandwich and self._data.cluster is not None else ""
+        errors = [] if self._static.sandwich is None else [f"Sandwich errors ({self._static.sandwich}{clustered})"]
+        if self._solution.status.ndim:
+            least, most = (count(extreme(self.nobs) if self.nobs.size else 0) for extreme in (np.min, np.max))
+            each = f"{least if least == most else f'{least} to {most}'} observations each{dropped}"
+            return [f"{self.status.size:,} members: {status_counts(self.status)}", each, *errors]
+        notes = [
+            f"{count(self.nobs)} observations, {count(self.df_resid)} residual degrees of freedom{dropped}",
+            *errors,
+        ]
+        notes += self._statistics()
+        if not np.isnan(self.loglik):
+            notes.append(
+                f"Log-likelihood {number(self.loglik, 6)}; AIC {number(self.aic, 6)}; BIC {number(self.bic, 6)}"
+            )
+        return notes if self.status == Status.OK else [*notes, f"Status {self.status.name}: {self._explain_status()}"]
+
+    @property
+    def _data(self) -> Any:
+        return self._arrays[1]
+
+
+def _whole(values: Array) -> Array:
+    """As integers, where that is known to lose nothing."""
+    return values.astype(int) if not isinstance(values, jax.Array) and (values % 1 == 0).all() else values
