@@ -146,3 +146,48 @@ def scipy_lstsq(X: np.ndarray, Y: np.ndarray) -> Call:
 
     Z = with_ones(X)
     return lambda: (lstsq(Z, Y.T, lapack_driver="gelsy", check_finite=False)[0].T, None)
+
+
+def _overdispersed(indices: np.ndarray, Z: np.ndarray, Y: np.ndarray) -> list:
+    from statsmodels.discrete.discrete_model import NegativeBinomial
+
+    Z, Y = np.asarray(Z), np.asarray(Y)
+    fits = (NegativeBinomial(Y[i], Z, check_rank=False).fit(disp=0, gtol=1e-6, maxiter=200) for i in indices)
+    return [(fit.params[:-1], fit.bse[:-1]) for fit in fits]
+
+
+def statsmodels_negative_binomial(X: np.ndarray, Y: np.ndarray) -> Call:
+    return on_all_cores(_overdispersed, len(Y), with_ones(X), Y)
+
+
+def statsmodels_censored(Z: np.ndarray, y: np.ndarray) -> Call:
+    """A normal regression censored at zero. The parameters are the coefficients, then the log of the error's size."""
+    from scipy.special import log_ndtr
+    from statsmodels.base.model import GenericLikelihoodModel
+
+    class Censored(GenericLikelihoodModel):
+        def loglikeobs(self, params: np.ndarray) -> np.ndarray:
+            z = (y - Z @ params[:-1]) / np.exp(params[-1])
+            return np.where(y > 0, -z * z / 2 - params[-1], log_ndtr(z))
+
+    def call() -> tuple[np.ndarray, np.ndarray]:
+        model = Censored(y, Z, extra_params_names=["log_sd"])
+        fit = model.fit(np.zeros(Z.shape[1] + 1), method="bfgs", gtol=1e-6, disp=0)
+        return fit.params, fit.bse
+
+    return call
+
+
+def numpy_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
+    """Each resample's normal equations, from one product of the drawn rows."""
+    both = np.c_[with_ones(X), y]
+
+    def call() -> tuple[np.ndarray]:
+        rng, draws = np.random.default_rng(0), []
+        for _ in range(reps):
+            rows = both.take(rng.integers(len(y), size=len(y)), 0)
+            products = rows.T @ rows
+            draws.append(np.linalg.solve(products[:-1, :-1], products[:-1, -1]))
+        return (np.array(draws),)
+
+    return call

@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -54,7 +55,7 @@ def answer(fit: js.Fit) -> tuple[Any, Any]:
     return fit.coef, fit.se
 
 
-def glm(family: str, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
+def glm(family: str | js.Family, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
     return answer(js.glm(X, y, family=family, **options))
 
 
@@ -62,14 +63,15 @@ def batch_peers(family: str, X: np.ndarray, Y: np.ndarray) -> dict[str, Callable
     return {"glmax": partial(peers.glmax, family, X, Y), "statsmodels": partial(peers.statsmodels_loop, family, X, Y)}
 
 
+def same_spread(ours: np.ndarray, theirs: Any) -> None:
+    np.testing.assert_allclose(theirs[0].std(0), ours.std(0), rtol=5 / np.sqrt(len(ours)))
+    np.testing.assert_allclose((theirs[0].mean(0) - ours.mean(0)) / ours.std(0), 0, atol=7 / np.sqrt(len(ours)))
+
+
 @workload(8, 25)
 def bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """logit, 5,000 x 20, 2,000 resamples"""
     (X, y), reps = logit_data(rng, size(5000), size(20)), size(2000)
-
-    def same_spread(ours: Any, theirs: Any) -> None:
-        np.testing.assert_allclose(theirs[0].std(0), ours.std(0), rtol=5 / np.sqrt(reps))
-        np.testing.assert_allclose((theirs[0].mean(0) - ours.mean(0)) / ours.std(0), 0, atol=7 / np.sqrt(reps))
 
     return Workload(
         lambda: js.bootstrap(js.glm(X, y, family="binomial"), reps, seed=1).draws,
@@ -138,6 +140,53 @@ def least_squares(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     y = X @ rng.standard_normal(X.shape[1]) + rng.standard_normal(len(X))
     solvers = {"NumPy": partial(peers.numpy_lstsq, X, y), "SciPy": partial(peers.scipy_lstsq, X, y)}
     return Workload(lambda: answer(js.lm(X, y)), {**solvers, "scikit-learn": partial(peers.sklearn, "gaussian", X, y)})
+
+
+@workload(1 / 1.5)
+def own_family(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
+    """`responses`, with the Poisson written as a `Family`"""
+    X, Y = count_data(rng, size(5000), size(2000), size(10))
+    family = js.Family(lambda eta, y: y * eta - jnp.exp(eta))
+    return Workload(partial(glm, family, X, Y), {"built-in": lambda: partial(glm, "poisson", X, Y)})
+
+
+@workload(10)
+def mle(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
+    """censored regression by `mle`, 5,000 x 10"""
+    Z = peers.with_ones(predictors(rng, size(5000), size(10)))
+    y = np.maximum(Z @ rng.normal(0, 0.5, Z.shape[1]) + rng.standard_normal(len(Z)), 0)
+
+    def loglik(params: Any, row: Any) -> Any:
+        z = (row[1] - row[0] @ params[:-1]) / jnp.exp(params[-1])
+        return jnp.where(row[1] > 0, -z * z / 2 - params[-1], jax.scipy.special.log_ndtr(z))
+
+    return Workload(
+        lambda: answer(js.mle(loglik, np.zeros(Z.shape[1] + 1), (Z, y))),
+        {"statsmodels": partial(peers.statsmodels_censored, Z, y)},
+    )
+
+
+@workload(10)
+def negative_binomial(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
+    """2,000 negative binomial responses on one 500 x 5 design"""
+    X, members = predictors(rng, size(500), size(5)), size(2000)
+    mean = np.exp(rng.normal(2, 0.5, (members, 1)) + rng.normal(0, 0.15, (members, X.shape[1])) @ X.T)
+    Y = rng.poisson(mean * rng.gamma(3, 1 / 3, mean.shape))
+    return Workload(
+        partial(glm, "negative_binomial", X, Y), {"statsmodels": partial(peers.statsmodels_negative_binomial, X, Y)}
+    )
+
+
+@workload(5)
+def lm_bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
+    """least squares, 5,000 x 20, 2,000 resamples"""
+    X, reps = predictors(rng, size(5000), size(20)), size(2000)
+    y = X @ rng.standard_normal(X.shape[1]) + rng.standard_normal(len(X))
+    return Workload(
+        lambda: js.bootstrap(js.lm(X, y), reps, seed=1).draws,
+        {"NumPy": partial(peers.numpy_bootstrap, X, y, reps)},
+        same_spread,
+    )
 
 
 @workload()

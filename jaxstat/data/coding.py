@@ -53,7 +53,7 @@ class Coding:
             column = frame[name]
             if column.is_time != (name in self.times) and not (column.is_categorical or column.missing.all()):
                 raise DataError(
-                    f"'{name}' must hold {'dates or durations' if name in self.times else 'numbers'}, as it did in the fit"
+                    f"'{name}' must hold {'dates or durations' if name in self.times else 'numbers'}, as in the fit"
                 )
         if self.spec is None:
             return frame.matrix(self.columns).T
@@ -108,7 +108,7 @@ def check_rowwise(coding: Coding, frame: Frame, design: np.ndarray, rows: np.nda
                         :, columns
                     ]
                 except DataError:
-                    alone = np.nan
+                    alone = np.array(np.nan)
                 if not np.allclose(alone, design[probe][:, columns], 1e-9, 0):
                     raise DataError(
                         f"the term '{term}' depends on all the rows at once, so it would mean something else on new "

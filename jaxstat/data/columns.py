@@ -72,7 +72,8 @@ class Column(NamedTuple):
     def _refuse(self, kind: str, examples: list[str], advice: str) -> None:
         written = self.name if self.name.isidentifier() else f"`{self.name}`"
         raise DataError(
-            f"column '{self.name}' holds {kind} as text ({', '.join(map(repr, examples))}). {advice} (check the decimal "
+            f"column '{self.name}' holds {kind} as text ({', '.join(map(repr, examples))}). "
+            f"{advice} (check the decimal "
             f"and thousands marks and the missing-value codes when reading), or write C({written}) if it is a factor"
         )
 

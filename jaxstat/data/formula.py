@@ -80,7 +80,9 @@ def _parse(formula: str, available: tuple[str, ...]) -> tuple[tuple[Side, ...], 
 
 
 def _side(terms: SimpleFormula) -> Side:
-    lookups, values, functions = [], [], []
+    lookups = []
+    values: list[str] = []
+    functions: list[str] = []
     for factor in (factor for term in terms for factor in term.factors):
         if factor.eval_method is Factor.EvalMethod.LOOKUP:
             lookups.append(factor.expr)

@@ -282,7 +282,8 @@ def _read_groups(by: Any, frame: "Frame | None", problem: Problem) -> Groups:
     labels, codes = group_codes(group_column(by, frame))
     if len(codes) != len(problem.y):
         raise DataError(
-            f"by has {len(codes)} labels for {len(problem.y)} rows; it takes one column name or one array, so join several into one"
+            f"by has {len(codes)} labels for {len(problem.y)} rows; "
+            "it takes one column name or one array, so join several into one"
         )
     if not labels:
         raise DataError("by is missing in every row")

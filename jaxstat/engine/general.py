@@ -140,7 +140,7 @@ class RowSum(NamedTuple):
         weight, n = self.weight.astype(point.dtype), len(self.weight)
         length = max(4 * block_elements() // len(point), 256)
         if n <= length:
-            return of_rows(self.sample, weight)  # type: ignore[return-value]
+            return of_rows(self.sample, weight)
 
         def part(index: Array) -> tuple[Array, ...]:
             # The last block overlaps the one before it, and gives the rows that they share no weight.
@@ -176,7 +176,9 @@ def _maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
     objective = RowSum(spec, *sound_rows(sample, weights * freq > 0))
     nobs = freq.sum()
     valid = (nobs > 0) & jnp.isfinite(weights @ freq) & (jnp.minimum(weights, freq) >= 0).all()
-    near, steps, budget = start, 0, spec.max_iter
+    near: Array = start
+    steps: Array = 0
+    budget: Array = spec.max_iter
     if spec.optimizer != "newton":
         near, steps, arrived = approach(objective, spec.optimizer, start, spec.max_iter)
         budget = jnp.where(arrived, 100, 0)

@@ -67,7 +67,7 @@ def _by_lapack(matrix: Array) -> Array:
 
 
 def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
-    """Each symmetric matrix as `scale * vectors @ diag(values) @ vectors.T * scale`, with a diagonal of size 1 inside."""
+    """Each symmetric matrix as `scale * vectors @ diag(values) @ vectors.T * scale`, with a unit diagonal inside."""
     xp = namespace(matrix)
     matrix = xp.where(xp.isfinite(matrix).all((-2, -1), keepdims=True), matrix, 0)
     scale = xp.sqrt(xp.abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))

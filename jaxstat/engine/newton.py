@@ -20,7 +20,7 @@ class Evaluation(NamedTuple):
     """None where the objective is concave and smooth enough for its gradient alone to control the steps."""
     gradient: Array
     reference: Array
-    """What a step's squared length in the Hessian's metric is measured against; None if the objective has no use for it."""
+    """What a step's squared length in the Hessian's metric is measured against; None if there is no such scale."""
     curvature: Curvature | None
 
 

@@ -1,4 +1,4 @@
-"""Profile-likelihood limits: how far a linear function of the point can move before the maximum falls by a set amount."""
+"""Profile-likelihood limits: how far a function of the point can move before the maximum falls by a set amount."""
 
 from typing import NamedTuple
 

@@ -221,7 +221,9 @@ def complete(likelihood: Likelihood, settings: Settings, peak: Peak, policy: Pol
     expected_root = None
     if settings.expected:
         coef, family = likelihood.split(point)
-        expected_root, proper = likelihood.curvature(lambda *at: family.expected_curvature(predictor(*at, coef)))
+        expected_root, proper = likelihood.curvature(
+            lambda design, rows: family.expected_curvature(predictor(design, rows, coef))
+        )
         certified = certified & proper
     return Estimates(point, root, expected_root, pearson, n_iter, certified, 0, on_edge)
 

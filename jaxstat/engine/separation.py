@@ -108,7 +108,7 @@ def remove_separated(
 
 
 def _graded(_: Basis, columns: Array, partition: Partition, rest: Array, basis: Basis) -> Basis:
-    """A basis for all the active rows: `basis`, which is that of the `rest`, and its null vectors, exactly zero there."""
+    """A basis for all the active rows: `basis`, that of the `rest`, and its null vectors, exactly zero there."""
     xp, old = namespace(columns, rest), partition.basis
     free, centred = old.kept & ~basis.kept, columns - basis.shift[..., None]
     moves = xp.where((partition.active & ~rest)[:, None] & free[..., None], basis.null @ centred, 0)

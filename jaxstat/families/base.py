@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxstat.backend import Array, namespace, rowwise
 from jaxstat.families.distributions import Mean
+from jaxstat.families.links import Link
 
 
 class RowTerms(NamedTuple):
@@ -23,6 +24,9 @@ class RowTerms(NamedTuple):
 
 class RowFamily(ABC):
     name: str
+    link: Link
+    initial_mean: Callable[[Array, Array], Array]
+    """A guess at each row's mean. Only built-in families have this and a `link`."""
     extra: tuple[str, ...] = ()
     """The scalar parameters that are estimated beside the coefficients."""
     parameters: tuple[Array, ...] = ()

@@ -36,7 +36,8 @@ def parse_rows(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray,
         else:
             sides[-1] += f" {match['sign'] or float(match['number'])}"
 
-    rows, titles = [], []
+    rows: list[np.ndarray] = []
+    titles = []
     for (start, sides), (stop, _) in pairwise([*parts, (len(text) + 1, [])]):
         title = text[start:stop].strip(" ,")
         try:

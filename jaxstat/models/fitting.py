@@ -69,7 +69,8 @@ def _check_likelihood_at_start(settings: Settings, problem: Problem) -> None:
         values = rows.family(family, np.array(family.starts, settings.dtype)).terms(levels + 0 * rows.y, rows.y).value
     for row in np.flatnonzero((rows.weight > 0) & ~np.isfinite(values).any(0))[:1]:
         raise DataError(
-            f"the family's loglik is not finite at the start: it is {values[0, row]:g} in row {row}, where y = {rows.y[row]:g}"
+            f"the family's loglik is not finite at the start: "
+            f"it is {values[0, row]:g} in row {row}, where y = {rows.y[row]:g}"
         )
 
 

@@ -2,8 +2,9 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +28,8 @@ def settle_seed(seed: Any) -> tuple[Any, tuple[int, ...]]:
     raise DataError(f"seed must be an integer, zero or more, or one JAX key; got {seed!r}")
 
 
-class Sampler(NamedTuple):
+@dataclass(frozen=True)
+class Sampler:
     """`draw(rng, count)` makes `count` vectors of `length` values."""
 
     draw: Callable[[np.random.Generator, int], np.ndarray]

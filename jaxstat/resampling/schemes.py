@@ -115,7 +115,7 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
     # Centred, and stretched to the variance that the fit estimates.
     root_weight = np.sqrt(_product(at.eta, data.weights))
     pool = residual * root_weight * np.sqrt(fit.nobs / fit.df_resid)
-    for rows in units.strata or [slice(None)]:
+    for rows in units.strata or (slice(None),):
         pool[rows] -= pool[rows].mean()
     return scheme._replace(draw=Sampler(partial(_with_drawn, at.eta, pool, root_weight, units), units.n, entropy))
 

@@ -69,7 +69,7 @@ class Units(NamedTuple):
     def bayesian(self, rng: np.random.Generator, count: int) -> np.ndarray:
         repeats, shape = self.repeats, (count, self.size)
         weights = rng.standard_exponential(shape) if repeats is None else rng.standard_gamma(repeats, shape)
-        for units in self.strata or [slice(None)]:
+        for units in self.strata or (slice(None),):
             part = weights[:, units]
             weights[:, units] = part * (
                 (part.shape[1] if repeats is None else repeats[units].sum()) / part.sum(1, keepdims=True)

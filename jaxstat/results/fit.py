@@ -142,10 +142,10 @@ class Fit(FitMembers):
                 lambda a: a.reshape(-1, *a.shape[len(lead) :]), (fit._solution, critical, dispersion, wanted)
             )
             data = _one_member_axis(fit._unchecked_data.for_engine()._replace(start=None), lead).astype(one.dtype)
-            limits = profile_coefficients(
-                fit._static.settings,
-                *jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat)) if xp is not np else (data, *flat),
-            )
+            given: tuple[Any, ...] = (data, *flat)
+            if xp is not np:
+                given = jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat))
+            limits = profile_coefficients(fit._static.settings, *given)
             limits = xp.where(endless, sides, limits.reshape(wanted.shape))
             # The search is not differentiated.
             return (
@@ -330,7 +330,8 @@ class Fit(FitMembers):
             parts.append("the counts are not overdispersed, so 'theta' is infinite and the fit is the Poisson's")
         elif self.status == Status.BOUNDARY:
             parts.append(
-                f"the maximum puts a mean on the edge of its range, so {self._named(self.estimated)} have no standard errors"
+                f"the maximum puts a mean on the edge of its range, "
+                f"so {self._named(self.estimated)} have no standard errors"
             )
         if gaps is not None and gaps.aliased.any():
             parts.append(f"aliased with earlier columns, and not estimated: {self._named(gaps.aliased > 0)}")

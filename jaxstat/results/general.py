@@ -70,7 +70,8 @@ class MLEFit(ModelFit):
         """A vector in the order of `coef`, as a pytree like `init`."""
         return self._static.layout.unravel(namespace(values).asarray(values))
 
-    _argument = unravel
+    def _argument(self, coef: Array) -> Any:
+        return self.unravel(coef)
 
     @property
     def params(self) -> Any:

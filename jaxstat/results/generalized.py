@@ -86,7 +86,7 @@ class GLMFit(Fit):
 
     @computed
     def marginal_effects(self) -> Estimates:
-        """The mean's average derivative in each numeric variable, and its average change from each factor's reference."""
+        """The mean's average derivative in each numeric variable, and its average change from a factor's reference."""
         family = self._static.settings.family
         if isinstance(family, CustomFamily):
             family.require("mean", "marginal_effects")

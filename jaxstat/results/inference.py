@@ -106,7 +106,7 @@ class Inference(Result):
 
     @computed
     def delta(self, function: Callable[[Any], Any]) -> "Estimates":
-        """The estimate of `function(coef)`, with errors by the delta method. Write it in `jax.numpy`, for one member."""
+        """The estimate of `function(coef)`, with errors by the delta method. Write it in JAX, for one member."""
         estimate = self._estimate
         xp = namespace(estimate.value)
 
@@ -140,7 +140,8 @@ class Inference(Result):
         rows = as_numbers(given, "the matrix").astype(dtype)
         if rows.ndim not in (1, 2) or rows.shape[-1] != len(names) or not (is_traced(rows) or np.isfinite(rows).all()):
             raise DataError(
-                f"the matrix must be finite, with a column for each of the {len(names)} coefficients; got shape {rows.shape}"
+                f"the matrix must be finite, with a column for each of the {len(names)} coefficients; "
+                f"got shape {rows.shape}"
             )
         rows = rows.reshape(-1, len(names))
         return rows, np.zeros(len(rows), dtype), [f"L[{i}]" for i in range(len(rows))]

@@ -145,7 +145,7 @@ class FitMembers(ModelFit):
         return self[positions[label]]
 
     def _by_parts(self, function: Callable[[Self], Any]) -> Any:
-        """`function` of the whole, worked out for a group or a block of members at a time: it needs `n * p` numbers each."""
+        """`function` of the whole, a group or a block of members at a time: it needs `n * p` numbers each."""
         n, q = self._data.X.shape[-2:]
         if self._place == TRACED or self._solution.status.ndim == 0:
             return function(self)
