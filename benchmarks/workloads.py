@@ -142,7 +142,7 @@ def least_squares(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     return Workload(lambda: answer(js.lm(X, y)), {**solvers, "scikit-learn": partial(peers.sklearn, "gaussian", X, y)})
 
 
-@workload(1 / 1.5)
+@workload(0.67)
 def own_family(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`responses`, with the Poisson written as a `Family`"""
     X, Y = count_data(rng, size(5000), size(2000), size(10))
