@@ -181,7 +181,7 @@ def _from_formula(
     weightless = np.zeros(len(frame), bool)
     for values in (fields.get("weights"), fields.get("trials")):
         weightless |= values is not None and not is_traced(values) and values.shape == usable.shape and values == 0
-    coding, X = learn_coding(right, frame, scope, usable, weightless if (usable & ~weightless).any() else None)
+    coding, X = learn_coding(right, frame, scope, usable, weightless)
     return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
 
 

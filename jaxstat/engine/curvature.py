@@ -44,7 +44,7 @@ def joint_curvature(information: Array, dropped: Array) -> Curvature:
     def repair() -> Curvature:
         floor = float(np.finfo(information.dtype).eps) ** 0.75
         return Curvature(
-            choose(plain.proper, plain.root, absolute_root(_filled(information, dropped), floor)[0]), plain.proper
+            choose(plain.proper, plain.root, absolute_root(_filled(information, dropped), floor)), plain.proper
         )
 
     return branch(plain.proper.all(), lambda: plain, repair)

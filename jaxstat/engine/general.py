@@ -155,7 +155,7 @@ class RowSum(NamedTuple):
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation:
         value, gradient, information, size = jax.vmap(self.expand)(point)
         # Whether the Hessian is definite is judged once the search has ended.
-        root = absolute_root(information, _flat_below(point))[0]
+        root = absolute_root(information, _flat_below(point))
         root = jnp.where(jnp.isfinite(information).all((-2, -1), keepdims=True), root, jnp.nan)
         return Evaluation(value, gradient, size, Curvature(root, jnp.ones(len(point), bool)))
 
@@ -188,7 +188,7 @@ def _maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
     def polish(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         point = state[0] + state[1]
         value, gradient, information, size = objective.expand(point)
-        root = absolute_root(information[None], _flat_below(point))[0][0]
+        root = absolute_root(information[None], _flat_below(point))[0]
         step = root @ (gradient @ root)
         return (point, step * objective.measure(point[None], step[None], size, size)[1]), (value, information)
 

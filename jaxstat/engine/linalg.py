@@ -79,11 +79,11 @@ def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
 _eigh = sequential_vmap(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 
-def absolute_root(matrix: Array, floor: float) -> tuple[Array, Array]:
-    """An inverse root as if every balanced eigenvalue were positive and at least `floor`, and the least of them."""
+def absolute_root(matrix: Array, floor: float) -> Array:
+    """An inverse root as if every balanced eigenvalue were positive and at least `floor`."""
     xp = namespace(matrix)
     scale, values, vectors = balanced_eigen(matrix)
-    return vectors / scale[..., None] / xp.sqrt(xp.maximum(xp.abs(values), floor))[..., None, :], values[..., 0]
+    return vectors / scale[..., None] / xp.sqrt(xp.maximum(xp.abs(values), floor))[..., None, :]
 
 
 def condition(matrix: Array, root: Array, scale: Array) -> Array:

@@ -1,5 +1,8 @@
 """Moving data into and out of compiled kernels. Each further array costs as much as a small fit's Newton step."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,10 +28,9 @@ def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
     return Problem(*(None if field is None else padded(name, field, batched) for name, field, batched in fields))
 
 
-def pack(solution: Solution) -> Array:
+def pack(solution: tuple[Any, ...]) -> Array:
     """One row for each member."""
-    fields = (*solution[:-1], *(solution.gaps or ()))
-    return jnp.concatenate([field.reshape(len(field), -1) for field in fields if field is not None], axis=1)
+    return jnp.concatenate([field.reshape(len(field), -1) for field in jax.tree.leaves(solution)], axis=1)
 
 
 def unpack(packed: np.ndarray, settings: Settings, p: int, added_rows: int) -> Solution:

@@ -122,8 +122,7 @@ class Rows(NamedTuple):
 
     def family(self, family: RowFamily, extra: Array = None) -> RowFamily:
         """`family`, given these rows' fixed parameters and the `extra` ones."""
-        vectors = [values for values in (self.parameters, extra) if values is not None]
-        return family.given(*(values[..., i, None] for values in vectors for i in range(values.shape[-1])))
+        return family.given(self.parameters, extra)
 
 
 class Census(NamedTuple):

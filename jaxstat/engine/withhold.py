@@ -17,6 +17,11 @@ def withhold(values: Array, missing: Array, fill: Array = jnp.nan) -> Array:
     return _withheld(*jnp.broadcast_arrays(values, missing, jnp.asarray(fill, values.dtype)))
 
 
+def without_derivative(values: Array, source: Array) -> Array:
+    """`values` of a search that is not differentiated, with a NaN derivative in whatever `source` depends on."""
+    return values if namespace(values) is np else withhold(0 * source + values, True, values)
+
+
 @jax.custom_jvp
 def _withheld(values: Array, missing: Array, fill: Array) -> Array:
     return jnp.where(missing, fill, values)

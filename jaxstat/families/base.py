@@ -53,7 +53,10 @@ class RowFamily(ABC):
         """The family to fit first: itself, unless it has a simpler limit that may be the answer."""
         return self
 
-    def given(self, *parameters: Array) -> Self:
+    def given(self, fixed: Array, extra: Array) -> Self:
+        """With its parameters bound. Each argument holds them along its last axis, or is None."""
+        vectors = [values for values in (fixed, extra) if values is not None]
+        parameters = tuple(values[..., i, None] for values in vectors for i in range(values.shape[-1]))
         if not parameters:
             return self
         bound = copy.copy(self)

@@ -14,6 +14,7 @@ from jaxstat.engine.batch import Members, fit_batch
 from jaxstat.engine.blocks import block_elements, host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.general import Maximum, Sample, Specification, maximise
+from jaxstat.engine.packing import pack
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.errors import DataError, Status
 from jaxstat.resampling.schemes import Scheme
@@ -93,7 +94,7 @@ def _likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
 
 def _likelihood_kernel(spec: Specification, sample: Sample, start: Array) -> Array:
     found = jax.vmap(lambda freq: maximise(spec, sample._replace(freq=freq), start))(sample.freq)
-    return jnp.concatenate([field.reshape(len(field), -1) for field in found], axis=1)
+    return pack(found)
 
 
 def _replicate_model(fit: ModelFit, scheme: Scheme) -> Any:

@@ -100,7 +100,7 @@ def parametric(fit: Fit, entropy: tuple[int, ...], whole_fits: bool) -> Scheme:
 
 def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Array, strata: Array) -> Scheme:
     """Fitted values plus residuals, which keep their rows and take random signs, or are drawn with replacement."""
-    scheme = _new_responses(fit, (wild and cluster is None) or not wild)
+    scheme = _new_responses(fit, not wild or cluster is None)
     data = scheme.compact()
     at, source = (
         _at_estimate(fit, data),

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.predictor import product
-from jaxstat.engine.problem import Rows, Settings, recentre
+from jaxstat.engine.problem import Settings, recentre
 from jaxstat.errors import DataError
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import Block, at_estimate, finite_part
@@ -84,7 +84,7 @@ def _average(
     p = design.shape[-1] + settings.intercept
 
     def total(point: Array) -> tuple[Array, Array]:
-        coef, family = point[..., :p], Rows(None, None, None, None, fixed).family(settings.family, point[..., p:])
+        coef, family = point[..., :p], settings.family.given(fixed, point[..., p:])
         eta = product(design, coef, 0 * coef, settings.intercept) + offset
         terms = family.mean_derivatives(jnp.where(share > 0, eta, family.harmless_eta))[order]
         if direction is not None:

@@ -15,7 +15,7 @@ from jaxstat.engine.linalg import matvec
 from jaxstat.engine.problem import Problem, Settings, joint_root, recentre
 from jaxstat.engine.profile import profile_coefficients
 from jaxstat.engine.solve import solve
-from jaxstat.engine.withhold import withhold
+from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.families import get_family
 from jaxstat.inference.distributions import f_critical
@@ -147,10 +147,7 @@ class Fit(FitMembers):
                 given = jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat))
             limits = profile_coefficients(fit._static.settings, *given)
             limits = xp.where(endless, sides, limits.reshape(wanted.shape))
-            # The search is not differentiated.
-            return (
-                limits if xp is np else withhold(0 * estimate.value[..., None] + limits, xp.ones_like(wanted), limits)
-            )
+            return without_derivative(limits, estimate.value[..., None])
 
         return self._by_parts(of_part)
 
@@ -322,7 +319,11 @@ class Fit(FitMembers):
         if self.status >= Status.NOT_CONVERGED:
             return super()._explain_status()
         if gaps is not None and self.status == Status.SEPARATED:
-            advice = "; firth=True gives finite estimates" if family.allows_firth and self._data.ridge is None else ""
+            advice = (
+                "; firth=True gives finite estimates"
+                if family.allows_firth and self._unchecked_data.ridge is None
+                else ""
+            )
             parts.append(
                 f"the data are separated, so there is no finite estimate for {self._named(gaps.limits != 0)}{advice}"
             )

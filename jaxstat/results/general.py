@@ -12,7 +12,7 @@ from jaxstat.backend import Array, namespace
 from jaxstat.engine.blocks import block_elements, run_blocks, spans
 from jaxstat.engine.general import UNIT, Maximum, RowSum, Sample, Specification, finite_rows, row_logliks, sound_rows
 from jaxstat.engine.profile import profile_limit
-from jaxstat.engine.withhold import withhold
+from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
@@ -152,11 +152,7 @@ class MLEFit(ModelFit):
         self._check_profile(level)
         limits = self._for_each(_profile_limits, f_critical(1 - level, 1, np.inf) ** 0.5)
         xp, lost = namespace(limits), self._estimate.no_error[..., None]
-        limits = xp.where(lost, xp.nan, limits)
-        # The search is not differentiated.
-        return (
-            limits if xp is np else withhold(0 * self._solution.point[..., None] + limits, xp.ones_like(lost), limits)
-        )
+        return without_derivative(xp.where(lost, xp.nan, limits), self._solution.point[..., None])
 
     def _title(self) -> str:
         return "Maximum likelihood"

@@ -14,7 +14,7 @@ from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
 from jaxstat.engine.blocks import block_elements, run_blocks, spans
 from jaxstat.engine.groups import Groups
-from jaxstat.engine.problem import Problem, Rows, Settings, Solution
+from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.families import RowFamily
 from jaxstat.results.base import HOST, TRACED
 from jaxstat.results.model import ModelFit
@@ -86,9 +86,7 @@ class FitMembers(ModelFit):
     @property
     def _family(self) -> RowFamily:
         """Given its parameters."""
-        return Rows(None, None, None, None, self._unchecked_data.parameters).family(
-            self._static.settings.family, self._solution.extra
-        )
+        return self._static.settings.family.given(self._unchecked_data.parameters, self._solution.extra)
 
     @property
     def names(self) -> list[str]:

@@ -11,7 +11,7 @@ from jaxstat.data.new_rows import NewRows
 from jaxstat.engine.cone import limits_in_cone
 from jaxstat.engine.gaps import free_directions
 from jaxstat.engine.predictor import centred_rows, limits_at, product
-from jaxstat.engine.problem import Problem, Rows, Settings
+from jaxstat.engine.problem import Problem, Settings
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
 from jaxstat.results.members import FitMembers
@@ -41,7 +41,7 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     infinite = xp.isinf(limit) & ~unknown
     if on_link_scale:
         return withhold(eta, unknown | infinite, xp.where(infinite, limit, xp.nan).astype(eta.dtype))
-    family = Rows(None, None, None, None, problem.parameters).family(settings.family, solution.extra)
+    family = settings.family.given(problem.parameters, solution.extra)
     mean = family.mean(xp.where(infinite, limit, xp.where(unknown, family.harmless_eta, eta))).value
     # The second term gives `withhold` a route to the data of a member that failed.
     return withhold(mean + 0 * solution.coef[..., :1], unknown)
