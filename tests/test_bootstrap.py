@@ -199,3 +199,37 @@ def test_bootstrap_limits_cover_at_their_level():
         limits = np.concatenate([boot.confint(0.8, method) for method in ("percentile", "basic", "bca", "studentized")])
         hits.append((limits[:, 0] < 4) & (limits[:, 1] > 4))
     close(np.mean(hits, 0), 0.8, 0, 3 * np.sqrt(0.16 / 150))
+
+
+def test_the_counts_of_many_rows_are_multinomial():
+    n, reps = 600, 6000
+    rng = np.random.default_rng(0)
+    boot = js.bootstrap(js.lm(rng.normal(size=n), rng.normal(size=n)), reps, seed=5)
+    counts = boot._static.counts[0](np.arange(reps))
+    assert (counts.sum(1) == n).all() and (counts[4321] == boot.freq(4321)).all()
+    expected = stats.binom.pmf(np.arange(8), n, 1 / n) * counts.size
+    close((np.bincount(counts.ravel())[:8] - expected) / np.sqrt(expected), 0, atol=3.5)
+    # Any half of the rows gets a binomial share, and no row is favoured.
+    close(counts[:, : n // 2].sum(1).var(), n / 4, 0.06)
+    assert stats.chisquare(counts.sum(0)).pvalue > 0.001
+
+
+def test_least_squares_replicates_keep_their_digits():
+    rng = np.random.default_rng(1)
+    X = np.c_[rng.normal(size=700) + 1e6, np.arange(700) < 2]
+    y = X[:, 0] + rng.normal(size=700)
+    y[9] = 1e11
+    with quietly():
+        fit = js.lm(X, y, weights=1 + np.arange(700) % 3)
+        boot = js.bootstrap(fit, 40, seed=2, statistic=lambda f: jnp.r_[f.coef[1], f.sigma])
+        for i in range(40):
+            member = js.lm(X, y, weights=1 + np.arange(700) % 3, freq=boot.freq(i))
+            close(boot.draws[i], [member.coef[1], member.sigma], 1e-8)
+            assert boot.status[i] == member.status
+    assert len(set(boot.status)) == 2 and boot.draws[:, 1].min() < 2
+
+
+def test_labels_with_another_index_are_refused():
+    d = js.datasets.investment()
+    with pytest.raises(js.DataError, match="different pandas indexes"):
+        js.bootstrap(js.lm("invest ~ value", d), 5, cluster=d.firm.sample(frac=1, random_state=0))

@@ -157,3 +157,40 @@ def test_derivatives_in_data_weights_and_closed_over_values():
 def test_bad_input_names_its_cause(message, call):
     with pytest.raises(js.DataError, match=message):
         call()
+
+
+def _through_a_product(p, row):
+    return norm.logpdf(row[1], row[0] @ (p[:6] * jnp.exp(p[6])), jnp.exp(p[6]))
+
+
+def _two_predictors(p, row):
+    return norm.logpdf(row[1], row[0][:4] @ p[:4], jnp.exp(row[0][3:] @ p[4:] / 4))
+
+
+def _with_a_branch_on_the_parameters(p, row):
+    z = (row[1] - row[0] @ p[:6]) / jnp.exp(p[6])
+    return jnp.where(z > 0, -z * z / 2, -z * z) - p[6] - (p[:3] ** 2).sum() / 100
+
+
+@pytest.mark.parametrize("loglik", [_through_a_product, _two_predictors, _with_a_branch_on_the_parameters])
+def test_the_covariance_inverts_the_whole_autodiff_hessian(loglik):
+    rng = np.random.default_rng(0)
+    Z, weights = with_ones(rng.normal(size=(200, 5))), rng.uniform(1, 2, 200)
+    data = (Z, Z[:, 1] + rng.normal(size=200))
+    fit = js.mle(loglik, np.zeros(7), data, weights=weights)
+
+    def total(p):
+        return weights @ jax.vmap(loglik, (None, 0))(p, data)
+
+    close(jax.jit(jax.grad(total))(fit.coef), 0, atol=1e-7)
+    close(fit.cov, np.linalg.inv(-jax.jit(jax.hessian(total))(fit.coef)))
+
+
+def test_a_variable_that_changes_after_repeated_calls_is_seen():
+    values, state = np.arange(9.0), dict(shift=0.0)
+
+    def loglik(mean, y):
+        return -((y + state["shift"] - mean) ** 2)
+
+    for state["shift"] in (0.0, 0.0, 0.0, 2.0, 2.0, 2.0, 0.0):
+        close(js.mle(loglik, 0.0, values).coef, [4 + state["shift"]])

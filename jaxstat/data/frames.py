@@ -86,6 +86,8 @@ class Frame:
         """The pandas indexes behind the columns read so far."""
         if isinstance(self._native, pd.DataFrame):
             return {"the frame": self._native.index}
+        if self._native is None:
+            return {}
         sources = {name: self._native[self._keys[name]] for name in self._columns}
         return {f"'{name}'": values.index for name, values in sources.items() if isinstance(values, pd.Series)}
 

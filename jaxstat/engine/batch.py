@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, run_compiled
-from jaxstat.engine.blocks import core_count, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.blocks import core_count, floor_power, host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
 from jaxstat.engine.kernels import (
@@ -19,7 +19,8 @@ from jaxstat.engine.kernels import (
     refit_hard,
     starts_in_single,
 )
-from jaxstat.engine.packing import pack, pad, unpack
+from jaxstat.engine.moments import Pilot, fit_moments
+from jaxstat.engine.packing import fill_out, pack, pad, to_device, unpack
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
 from jaxstat.engine.quick import SharedDesign, fit_stacked, share_design
 from jaxstat.engine.single import fit_single
@@ -43,6 +44,8 @@ class Members(NamedTuple):
     """`Problem.largest_ridge` of the whole batch."""
     compiled: bool = True
     """If not, the common path is stepped on the host: slower, but with no compilation to wait for."""
+    reweighted: bool = False
+    """Whether the rows are complete, and the members differ only in frequencies that are finite and not negative."""
 
 
 class Results:
@@ -90,7 +93,9 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if n * p > _TALL_MEMBER_ELEMENTS * (1 if first.batched[0] else 4):
         run_blocks(fit_alone, range(members.size), "fitting", parallel=False)
         return results.solution
-    if members.compiled and not settings.firth:
+    if members.reweighted and settings.family.is_least_squares and first.ridge is None:
+        _fit_by_moments(settings, members, first, results)
+    elif members.compiled and not settings.firth:
         _fit_compiled(settings, members, first, results)
     elif not settings.firth:
         run_blocks(fit_on_host, spans(members.size, host_block_size(n, p)), "fitting")
@@ -104,10 +109,10 @@ def _fit_compiled(settings: Settings, members: Members, first: Problem, results:
     length = padded_length(max(n, 8), 16)
     block = min(quick_block_size(length, p, not batched[0]), padded_length(members.size, 1))
     member_bytes = sum(
-        field.size * (4 if field.dtype == np.float32 else 8) for field in jax.tree.leaves(first.split()[0])
+        field.size * (4 if np.can_cast(field.dtype, np.float32) else 8) for field in jax.tree.leaves(first.split()[0])
     )
     blocks = min(max(_CHUNK_BYTES // (block * member_bytes), 1), -(-members.size // (4 * block * core_count())))
-    chunk = block << blocks.bit_length() - 1
+    chunk = block * floor_power(blocks)
     static = (settings, block, starts_in_single(settings, members.size * n))
 
     common, shared = pad(first.split()[1], 0, length, settings.dtype), None
@@ -115,8 +120,7 @@ def _fit_compiled(settings: Settings, members: Members, first: Problem, results:
         common, shared = common._replace(X=None), share_design(common, settings, static[2], members.ridge)
         if not shared.basis.kept.all():
             results.store_gaps(slice(None), shared.basis.gaps)
-    with jax.ensure_compile_time_eval():
-        on_device = jax.device_put((common, shared))
+    on_device = to_device((common, shared))
 
     def fit(at: slice) -> None:
         own = pad(members.load(at).split()[0], chunk, length, settings.dtype)
@@ -131,6 +135,27 @@ def _quick_kernel(static: tuple[Settings, int, bool], own: Problem, common: Prob
     return pack(fit_blocks(settings, own, common, shared, block, rough))
 
 
+def _fit_by_moments(settings: Settings, members: Members, first: Problem, results: Results) -> None:
+    n, p = len(first.y), results.solution.coef.shape[-1]
+    length = padded_length(max(n, 8), 16)
+    block = min(2 * quick_block_size(length, p, True), padded_length(members.size, 1))
+    pilot = Pilot.of(settings, first, length)
+    if not pilot.basis.kept.all():
+        results.store_gaps(slice(None), pilot.basis.gaps)
+    on_device = to_device(pilot)
+
+    def fit(at: slice) -> None:
+        freq = fill_out(members.load(at).freq, (block, length), 0)
+        packed = run_compiled(_moments_kernel, settings, on_device, freq)
+        results.store(at, unpack(packed[: at.stop - at.start], settings, p, 0))
+
+    run_blocks(fit, spans(members.size, block), "fitting")
+
+
+def _moments_kernel(settings: Settings, pilot: Pilot, freq: Array) -> Array:
+    return pack(fit_moments(settings, pilot, freq))
+
+
 def _fit_hard(settings: Settings, members: Members, first: Problem, results: Results) -> None:
     (n, q), own_designs = first.X.shape[-2:], first.batched[0]
     p = q + settings.intercept
@@ -139,7 +164,7 @@ def _fit_hard(settings: Settings, members: Members, first: Problem, results: Res
     chunk, length = host_block_size(n, p), padded_length(max(n, 8), 16)
     if compiled:
         # The shape must not depend on how many members are hard.
-        chunk = (1 if own_designs else 4) << chunk.bit_length() - 1
+        chunk = (1 if own_designs else 4) * floor_power(chunk)
 
     def refit(at: slice) -> None:
         index = hard[at]

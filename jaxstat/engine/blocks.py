@@ -42,9 +42,14 @@ def spans(total: int, length: int) -> list[slice]:
     return [slice(start, min(start + length, total)) for start in range(0, total, length)]
 
 
+def floor_power(count: int) -> int:
+    """The largest power of two that is at most `count`, or 1."""
+    return 1 << max(count, 1).bit_length() - 1
+
+
 def padded_length(length: int, steps: int) -> int:
     """Round up to one of `steps` sizes in each doubling, so that nearby sizes share their compiled code."""
-    unit = max((1 << max(length - 1, 1).bit_length() - 1) // steps, 1)
+    unit = max(floor_power(length - 1) // steps, 1)
     return -(-length // unit) * unit
 
 

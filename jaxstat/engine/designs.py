@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jax import lax
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, aligned_empty, namespace
 
 _PRODUCTS_MAX_BYTES = 1 << 27
 
@@ -54,8 +54,13 @@ class Shared(NamedTuple):
         p, n = columns.shape
         if n * p * (p + 1) // 2 * columns.dtype.itemsize > _PRODUCTS_MAX_BYTES:
             return cls(columns, None)
-        first, second = np.triu_indices(p)
-        return cls(columns, columns[first] * columns[second])
+        if not isinstance(columns, np.ndarray):
+            first, second = np.triu_indices(p)
+            return cls(columns, columns[first] * columns[second])
+        products = aligned_empty((p * (p + 1) // 2, n), columns.dtype)
+        for i, part in enumerate(np.split(products, np.arange(p, 1, -1).cumsum())):
+            np.multiply(columns[i], columns[i:], out=part)
+        return cls(columns, products)
 
     def predict(self, coef: Array) -> Array:
         return coef @ self.columns

@@ -14,6 +14,7 @@ from jaxstat.engine.implicit import point_tangent, reach, root_tangent
 from jaxstat.engine.linalg import absolute_root, balanced_eigen
 from jaxstat.engine.newton import Curvature, Evaluation, Policy, newton
 from jaxstat.engine.optimizers import approach
+from jaxstat.engine.waist import Waist
 from jaxstat.errors import Status
 from jaxstat.families.staging import Staged
 
@@ -127,15 +128,24 @@ class RowSum(NamedTuple):
 
     def expand(self, point: Array) -> tuple[Array, Array, Array, Array]:
         """The value, the gradient, minus the Hessian, and the total size of the rows' terms."""
+        waist = Waist.of(self.spec.loglik.jaxpr)
+
+        def bind(point: Array, row: tuple) -> list[Any]:
+            return self.spec.loglik.bind(self.sample.captured, self.spec.constrain(point)[0], row)
 
         def of_rows(sample: Sample, weight: Array) -> tuple[Array, ...]:
             def gradient(point: Array) -> tuple[Array, tuple[Array, ...]]:
                 terms, back = jax.vjp(partial(row_logliks, self.spec, sample), point)
                 (slope,) = back(weight)
-                return slope, (terms @ weight, slope, jnp.abs(terms) @ weight)
+                return slope, (terms, slope)
 
-            hessian, (value, slope, size) = jax.jacfwd(gradient, has_aux=True)(point)
-            return value, slope, -(hessian + hessian.T) / 2, size
+            if waist.is_narrow:
+                terms, slope, hessian = (
+                    a.astype(point.dtype) for a in waist.expand(bind, point, sample.values, weight)
+                )
+            else:
+                hessian, (terms, slope) = jax.jacfwd(gradient, has_aux=True)(point)
+            return terms @ weight, slope, -(hessian + hessian.T) / 2, jnp.abs(terms) @ weight
 
         weight, n = self.weight.astype(point.dtype), len(self.weight)
         length = max(4 * block_elements() // len(point), 256)
@@ -153,7 +163,8 @@ class RowSum(NamedTuple):
         return jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length))))
 
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation:
-        value, gradient, information, size = jax.vmap(self.expand)(point)
+        (only,) = point
+        value, gradient, information, size = (part[None] for part in self.expand(only))
         # Whether the Hessian is definite is judged once the search has ended.
         root = absolute_root(information, _flat_below(point))
         root = jnp.where(jnp.isfinite(information).all((-2, -1), keepdims=True), root, jnp.nan)
@@ -165,6 +176,15 @@ class RowSum(NamedTuple):
         if any(self.spec.constraints):  # At an edge every row can be certain, with a log-likelihood of zero.
             reference = jnp.maximum(reference, 1e-6 * self.weight.sum().astype(point.dtype))
         return jnp.sqrt(slope / jnp.where(slope > 0, reference, 1)), jnp.minimum(1, 3 / stretch)
+
+
+class _Polish(NamedTuple):
+    count: Array
+    point: Array
+    step: Array
+    value: Array
+    information: Array
+    earlier_diagonal: Array
 
 
 def _flat_below(point: Array) -> float:
@@ -185,22 +205,26 @@ def _maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
     end = newton(objective, near[None], Policy(spec.tol, jnp.where(valid, budget, 0), persistent=True))
     valid = valid & jnp.isfinite(objective.value(start))
 
-    def polish(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        point = state[0] + state[1]
+    def polish(state: _Polish) -> _Polish:
+        point = state.point + state.step
         value, gradient, information, size = objective.expand(point)
         root = absolute_root(information[None], _flat_below(point))[0]
         step = root @ (gradient @ root)
-        return (point, step * objective.measure(point[None], step[None], size, size)[1]), (value, information)
+        step = step * objective.measure(point[None], step[None], size, size)[1]
+        return _Polish(state.count + 1, point, step, value, information, jnp.diagonal(state.information))
 
-    # A parameter that is running off gains next to nothing, but one more step still changes its curvature.
-    (point, step), (values, informations) = lax.scan(polish, (end.estimate[0], 0 * start), length=2)
-    before, after = jnp.diagonal(informations, axis1=1, axis2=2)
-    running = after < 0.8 * before
+    def unsettled(state: _Polish) -> Array:
+        # A parameter that is running off gains next to nothing, but one more step still changes its curvature.
+        still = jnp.abs(state.step) <= _flat_below(start) * jnp.abs(state.point)
+        return (state.count == 0) | ((state.count == 1) & ~still.all())
+
+    zero = jnp.zeros_like(start)
+    first = _Polish(jnp.zeros((), jnp.int32), end.estimate[0], zero, zero[0], jnp.diag(zero), zero)
+    count, point, step, value, information, before = lax.while_loop(unsettled, polish, first)
+    running = (count == 2) & (jnp.diagonal(information) < 0.8 * before)
     edge = jnp.where(running & (np.array(spec.constraints) != FREE), jnp.sign(step), 0)
     inside = (edge == 0)[:, None] & (edge == 0)
-    scale, sizes, vectors = (
-        a[0] for a in balanced_eigen(jnp.where(inside, informations[1], jnp.eye(len(point)))[None])
-    )
+    scale, sizes, vectors = (a[0] for a in balanced_eigen(jnp.where(inside, information, jnp.eye(len(point)))[None]))
     is_flat = sizes < _flat_below(point)
     root = jnp.where(
         is_flat | (edge != 0)[:, None], 0, vectors / scale[:, None] / jnp.sqrt(jnp.where(is_flat, 1, sizes))
@@ -208,16 +232,10 @@ def _maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
     flat = jnp.where(is_flat & (jnp.abs(vectors) > _flat_below(point) ** 0.5), vectors / scale[:, None], 0).T
 
     saddle = sizes[0] < -(_flat_below(point) ** 0.6)
-    good = (
-        valid
-        & end.converged[0]
-        & ~saddle
-        & ~(running & (edge == 0)).any()
-        & jnp.isfinite(values[1] + informations[1].sum())
-    )
+    good = valid & end.converged[0] & ~saddle & ~(running & (edge == 0)).any() & jnp.isfinite(value + information.sum())
     status = jnp.where(edge.any(), Status.BOUNDARY, jnp.where(is_flat.any(), Status.RANK_DEFICIENT, Status.OK))
     status = jnp.where(valid, jnp.where(good, status, Status.NOT_CONVERGED), Status.INVALID)
-    estimates = (jnp.where(good, field, 0) for field in (root, flat, edge, values[1]))
+    estimates = (jnp.where(good, field, 0) for field in (root, flat, edge, value))
     counts = (jnp.where(valid, nobs, 0), (~present).sum(), status, steps + end.n_iter[0])
     return Maximum(
         *(field.astype(start.dtype) for field in (jnp.where(good, point, jnp.nan_to_num(start)), *estimates, *counts))

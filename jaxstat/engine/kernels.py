@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstat.backend import Array
-from jaxstat.engine.blocks import block_elements
+from jaxstat.engine.blocks import block_elements, floor_power
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.quick import SharedDesign, fit_shared, fit_stacked
@@ -18,7 +18,7 @@ def quick_block_size(n: int, p: int, shared_design: bool) -> int:
     count = budget // ((n + p) * p)
     if shared_design:
         count = max(budget // (n + p * p), min(32, 32 * budget // (n + p * p)))
-    return 1 << max(count, 1).bit_length() - 1
+    return floor_power(count)
 
 
 def host_block_size(n: int, p: int) -> int:

@@ -14,6 +14,9 @@ from jaxstat.engine.problem import Rows
 from jaxstat.engine.sources import InMemory, Source
 from jaxstat.families import RowFamily
 
+LEAST_SQUARES_DIGITS = 0.19
+"""The share of the digits that a Gram matrix may cost, if least squares is to be as accurate as a QR factorisation."""
+
 
 def weigh(rows: Rows, values: Array) -> Array:
     """Weight times value, and zero in a row that is left out whatever its value."""
@@ -177,8 +180,7 @@ class Likelihood(NamedTuple):
             information = information + self._penalty(information.shape[-1])
         if self.careful:
             return joint_curvature(information, source.dropped)
-        # Least squares is held to the accuracy of a QR factorisation.
-        digits = 0.19 if self.family.is_least_squares else 0.36
+        digits = LEAST_SQUARES_DIGITS if self.family.is_least_squares else 0.36
         digits = 0.7 if self.rough and information.dtype == np.float32 else digits
         return plain_curvature(information, source.scale, source.dropped, digits)
 

@@ -10,6 +10,21 @@ from jaxstat.backend import Array, aligned_empty
 from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
 
 
+def to_device(values: Any) -> Any:
+    """For what many kernel calls share. It is not traced, even inside a caller's trace."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(values)
+
+
+def fill_out(values: np.ndarray, shape: tuple[int, ...], filler: float, dtype: Any = None) -> np.ndarray:
+    """A copy that XLA reads in place, enlarged to `shape`."""
+    result = aligned_empty(shape, dtype or values.dtype)
+    result[tuple(map(slice, values.shape))] = values
+    for axis, size in enumerate(values.shape):
+        result[(slice(None),) * axis + (slice(size, None),)] = filler
+    return result
+
+
 def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
     """`problem` with `length` rows and, in its batched fields, `count` members. What is added counts as missing."""
 
@@ -17,12 +32,9 @@ def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
         shape = [count, *field.shape[1:]] if batched else list(field.shape)
         if name == "X" or name in ROW_FIELDS:
             shape[-2 if name == "X" else -1] = length
-        # A batched field in single precision is widened inside the kernel, a block at a time.
-        result = aligned_empty(tuple(shape), field.dtype if batched and field.dtype == np.float32 else dtype)
-        result[tuple(map(slice, field.shape))] = field
-        for axis, size in enumerate(field.shape):
-            result[(slice(None),) * axis + (slice(size, None),)] = np.nan
-        return result
+        # A batched field that single precision holds is widened inside the kernel, a block at a time.
+        narrow = batched and np.can_cast(field.dtype, np.float32)
+        return fill_out(field, tuple(shape), np.nan, np.float32 if narrow else dtype)
 
     fields = zip(Problem._fields, problem, problem.batched, strict=True)
     return Problem(*(None if field is None else padded(name, field, batched) for name, field, batched in fields))

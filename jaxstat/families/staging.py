@@ -37,10 +37,14 @@ class Staged:
         return self
 
     def __call__(self, captured: Sequence[Array], *arguments: Any) -> Array:
+        return jax.core.eval_jaxpr(self.jaxpr, *self.bind(captured, *arguments))[0]
+
+    def bind(self, captured: Sequence[Array], *arguments: Any) -> list[Any]:
+        """The program's inputs: its constants as one list, and then each argument."""
         values = iter(captured)
         constants = [next(values) if constant is None else constant for constant in self.constants]
         leaves = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
-        return jax.core.eval_jaxpr(self.jaxpr, constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves))[0]
+        return [constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves)]
 
 
 def _inner_constants(jaxpr: Any) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.sample import read_parameters, read_sample
-from jaxstat.engine.general import Sample, Specification, maximise, row_logliks
+from jaxstat.engine.general import Maximum, Sample, Specification, maximise, row_logliks
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families.staging import stage
 from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
@@ -18,6 +18,9 @@ from jaxstat.results.general import Layout, Likelihood, MLEFit
 from jaxstat.results.members import Origin
 
 _DEFAULT_MAX_ITER = {"newton": 200, "lbfgs": 2000}
+_SMALL_SEARCH = 1 << 18
+_latest: list[tuple[Any, Any, bool]] = [(None, None, False)]
+"""The last call's signature and specification, and whether the call before it had the same program."""
 
 
 def mle(
@@ -60,15 +63,10 @@ def mle(
     layout = Layout(*shape)
     sample, structure, frame = read_sample(data, given(weights=weights, freq=freq, cluster=cluster), dtype)
 
-    row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
-    flat = jax.ShapeDtypeStruct(start.shape, dtype)
-    program, captured = stage(
-        "loglik", lambda params, row: loglik(layout.unravel(params), structure.unflatten(row)), flat, row
-    )
-    spec, sample = Specification(program, kinds, optimizer, *stopping), sample._replace(captured=tuple(captured))
+    draft = Specification(None, kinds, optimizer, *stopping)  # type: ignore[arg-type]
     with np.errstate(all="ignore"):
-        start = spec.release(start)
-    found = maximise(spec, sample, start)
+        start = draft.release(start)
+    spec, sample, found = _stage_and_maximise(loglik, layout, structure, draft, sample, start)
     model = Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot()))
     if is_traced(found.status):
         return MLEFit(model, (found, sample))
@@ -84,6 +82,32 @@ def mle(
     if fit.status != Status.OK:
         warnings.warn(fit._explain_status(), FitWarning, stacklevel=2)
     return fit if namespace(*jax.tree.leaves((init, data, weights, freq))) is np else to_device(fit)
+
+
+def _stage_and_maximise(
+    loglik: Callable[[Any, Any], Array],
+    layout: Layout,
+    structure: Any,
+    draft: Specification,
+    sample: Sample,
+    start: Array,
+) -> tuple[Specification, Sample, Maximum]:
+    """Tracing takes as long as a small search, so where calls repeat the last program runs while this one is traced."""
+    row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
+    flat = jax.ShapeDtypeStruct(start.shape, start.dtype)
+    call = (getattr(loglik, "__code__", None), layout, structure, draft, row, flat)
+    last_call, last, repeated = _latest[0]
+    early = None
+    if repeated and call == last_call and len(sample.values[0]) * start.size <= _SMALL_SEARCH:
+        early = maximise(last, sample, start)
+    program, captured = stage(
+        "loglik", lambda params, row: loglik(layout.unravel(params), structure.unflatten(row)), flat, row
+    )
+    spec, sample = draft._replace(loglik=program), sample._replace(captured=tuple(captured))
+    same = spec == last
+    found = early if same and early is not None else maximise(spec, sample, start)
+    _latest[0] = (call, spec, same and not captured and not is_traced(found.status))
+    return spec, sample, found
 
 
 def _raise_fault(spec: Specification, sample: Sample, start: Array) -> None:

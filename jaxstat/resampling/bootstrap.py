@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.data.inputs import cluster_codes
+from jaxstat.data.inputs import check_alignment, cluster_codes
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
-from jaxstat.resampling.draws import Sampler, settle_seed
+from jaxstat.resampling.draws import settle_seed
 from jaxstat.resampling.replicates import Statistic, as_floats, replicate
 from jaxstat.resampling.result import Bootstrap, Deferred, Resampling
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, rows_in_use
@@ -63,9 +63,7 @@ def bootstrap(
 
         def plan(whole_fits: bool) -> Scheme:
             if kind in ("pairs", "bayesian"):
-                # Single precision holds small counts exactly, and halves the memory that they pass through.
-                dtype = np.float32 if kind == "pairs" and units.freq is None else np.float64
-                return reweighting(fit, used, Sampler(getattr(units, kind), units.n, entropy, dtype), own_clusters)
+                return reweighting(fit, used, units.sampler(kind, entropy), own_clusters)
             assert isinstance(fit, Fit)
             if kind == "parametric":
                 return parametric(fit, entropy, whole_fits)
@@ -106,6 +104,7 @@ def _labels(fit: ModelFit, given: Any, name: str, used: np.ndarray) -> np.ndarra
     origin = fit._static.origin
     if isinstance(given, str) and origin is None:
         raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
+    check_alignment(origin.frame if origin and origin.rows is None else None, {name: given})
     codes = cluster_codes(given, origin and origin.frame)
     codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
     if len(codes) != len(used):

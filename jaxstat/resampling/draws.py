@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstat.engine.blocks import floor_power
 from jaxstat.errors import DataError, is_whole
-
-_STREAM_ELEMENTS = 1 << 15
 
 
 def settle_seed(seed: Any) -> tuple[Any, tuple[int, ...]]:
@@ -36,10 +35,12 @@ class Sampler:
     length: int
     entropy: tuple[int, ...]
     dtype: type = np.float64
+    stream_elements: int = 1 << 15
+    """About how many values come from one generator."""
 
     def __call__(self, replicates: np.ndarray) -> np.ndarray:
         # Short vectors share a generator, because starting one costs as much as drawing thousands of values.
-        share = 1 << min(max(_STREAM_ELEMENTS // self.length, 1).bit_length() - 1, 6)
+        share = min(floor_power(self.stream_elements // self.length), 64)
         streams, places = np.divmod(replicates, share)
         values: np.ndarray = np.empty((len(replicates), self.length), self.dtype)
         edges = [0, *(np.flatnonzero(np.diff(streams)) + 1).tolist(), len(replicates)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstat.backend import Array, run_compiled
 from jaxstat.engine.batch import Members, fit_batch
-from jaxstat.engine.blocks import block_elements, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.blocks import block_elements, floor_power, host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.general import Maximum, Sample, Specification, maximise
 from jaxstat.engine.packing import pack
@@ -50,7 +50,7 @@ def replicate(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | N
         )
         return values, solution.status.astype(np.int32)
 
-    rounds = spans(reps, 1 << max(_ROUND_ELEMENTS // len(fit.names) ** 2, 1).bit_length() - 1)
+    rounds = spans(reps, floor_power(_ROUND_ELEMENTS // len(fit.names) ** 2))
     values, status = zip(*run_blocks(one_round, rounds, "bootstrap", parallel=False), strict=True)
     return np.concatenate(values), np.concatenate(status)
 
@@ -70,7 +70,7 @@ def _regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool
         )
 
     settings = settings if whole_fits else settings._replace(covariance=False, expected=False)
-    return fit_batch(settings, Members(len(numbers), load, ridge=data.largest_ridge))
+    return fit_batch(settings, Members(len(numbers), load, ridge=data.largest_ridge, reweighted=scheme.field == "freq"))
 
 
 def _likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
@@ -79,7 +79,7 @@ def _likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
     # From an edge the slope is too slight to lead a replicate inward.
     start = np.where(found.edge != 0, 3 * found.edge, found.point)
     size = len(sample.values[0]) * len(start)
-    length = min(1 << max(2 * block_elements() // size, 1).bit_length() - 1, padded_length(len(numbers), 1))
+    length = min(floor_power(2 * block_elements() // size), padded_length(len(numbers), 1))
 
     def fit_block(at: slice) -> list[np.ndarray]:
         freq = np.resize(scheme.draw(numbers[at]), (length, len(sample.values[0]))).astype(start.dtype)

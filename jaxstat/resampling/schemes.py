@@ -176,4 +176,4 @@ def _one_step(fit: Fit, X: Array, effect: Array, centre: Array) -> Callable[[np.
     rows = centred_rows(X, solution.shift, fit._static.settings.intercept)
     steps = (rows @ solution.root * effect[:, None]) @ solution.root.T
     origin, narrow = solution.coef - centre @ steps, steps.astype(np.float32)
-    return lambda values: recentre(origin + values @ (narrow if values.dtype == np.float32 else steps), back)
+    return lambda values: recentre(origin + values @ (steps if values.dtype == np.float64 else narrow), back)

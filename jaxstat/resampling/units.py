@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.errors import DataError
+from jaxstat.resampling.counts import POISSON_FROM, resample_counts, tally
+from jaxstat.resampling.draws import Sampler
 
 JACKKNIFE_FITS = 1000
 
@@ -45,11 +47,21 @@ class Units(NamedTuple):
             return counts
         return counts[:, self.cluster] if self.freq is None else counts[:, self.cluster] * self.freq
 
+    def sampler(self, kind: str, entropy: tuple[int, ...]) -> Sampler:
+        """Of row frequencies, for `kind` "pairs" or "bayesian"."""
+        # No count among equally likely units comes near 255.
+        dtype = np.uint8 if kind == "pairs" and self.freq is None else np.float64
+        if kind == "pairs" and self.size >= POISSON_FROM and self.strata is None and self.repeats is None:
+            return Sampler(self.many_pairs, self.n, entropy, dtype, 1 << 19)
+        return Sampler(getattr(self, kind), self.n, entropy, dtype)
+
+    def many_pairs(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.by_row(resample_counts(rng, count, self.size))
+
     def pairs(self, rng: np.random.Generator, count: int) -> np.ndarray:
         size, repeats = self.size, self.repeats
         if repeats is None:
-            picks = self.picks(rng, count) + np.arange(count)[:, None] * size
-            return self.by_row(np.bincount(picks.ravel(), minlength=count * size).reshape(count, size))
+            return self.by_row(tally(self.picks(rng, count)))
         counts = np.empty((count, size))
         for units in self.strata or [np.arange(size)]:
             total = repeats[units].sum()

@@ -284,12 +284,19 @@ class Fit(FitMembers):
                 raise DataError("offset= and by= describe new rows, and none were given")
             return self._fitted(scale == "link")
         model = self._static
+        self._codes_rowwise  # noqa: B018
+        rows = read_new_rows(new, offset, by, model.labels, self._unchecked_data.offset is not None, model.groups)
+        return predict_new(self, rows, scale == "link")
+
+    @derived
+    def _codes_rowwise(self) -> bool:
+        """True, or an error if the formula would mean something else on new rows."""
+        model = self._static
         if model.labels.coding is not None and model.labels.coding.spec is not None and model.origin is not None:
             from jaxstat.data.coding import check_rowwise
 
             check_rowwise(model.labels.coding, model.origin.frame, self._unchecked_data.X, model.origin.rows)
-        rows = read_new_rows(new, offset, by, model.labels, self._unchecked_data.offset is not None, model.groups)
-        return predict_new(self, rows, scale == "link")
+        return True
 
     # Output
 

@@ -1,0 +1,54 @@
+"""Least squares for members that differ only in their row frequencies: all that they need is one matrix product."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.basis import Basis
+from jaxstat.engine.careful import careful_likelihood, prepare
+from jaxstat.engine.curvature import plain_curvature
+from jaxstat.engine.designs import Shared
+from jaxstat.engine.likelihood import LEAST_SQUARES_DIGITS, solve_with
+from jaxstat.engine.problem import Census, Problem, Settings, Solution
+from jaxstat.engine.quick import Estimates, conclude, leave_basis
+from jaxstat.errors import Status
+
+_LEAST_SHARE_LEFT = 1e-3
+"""A member that leaves less of the pilot's sum of squares than this has lost digits to cancellation."""
+
+
+class Pilot(NamedTuple):
+    """The fit with every frequency 1. Members regress its residuals on an orthonormal basis, which costs no digits."""
+
+    basis: Basis
+    table: Shared
+    """The basis columns and then the residuals, times the roots of the weights."""
+    used: Array
+    level: Array
+    coef: Array
+
+    @classmethod
+    def of(cls, settings: Settings, problem: Problem, length: int) -> "Pilot":
+        """`problem` has complete rows. The table is filled with zeros to `length` rows."""
+        _, rows, _, partition = prepare(settings, problem._replace(freq=None).astype(settings.dtype), 1)
+        basis, likelihood = partition.basis, careful_likelihood(settings.family, rows, partition)
+        level, coef, *_ = likelihood.least_squares(settings.intercept)
+        residual = rows.y - level - (0 if rows.offset is None else rows.offset) - coef @ basis.columns[0]
+        table = np.vstack([np.vstack([basis.columns[0], residual]) * np.sqrt(rows.weight), rows.weight > 0])
+        table = np.pad(table, [(0, 0), (0, length - table.shape[1])])
+        return cls(basis._replace(columns=None), Shared.of(table[:-1]), table[-1], level + 0 * coef[:, :1], coef)
+
+
+def fit_moments(settings: Settings, pilot: Pilot, freq: Array) -> Solution:
+    """`freq` is finite and not negative. Members that this cannot certify are `NOT_CONVERGED`."""
+    freq, basis = freq.astype(settings.dtype), pilot.basis
+    xp, moments = namespace(freq), pilot.table.information(freq)
+    information, score, total = moments[:, :-1, :-1], moments[:, :-1, -1], moments[:, -1, -1]
+    root, proper = plain_curvature(information, xp.ones_like(basis.shift), basis.dropped, LEAST_SQUARES_DIGITS)
+    step = solve_with(root, score)
+    rss, nobs = total - (score * step).sum(-1), freq @ pilot.used
+    certified = proper & (rss >= _LEAST_SHARE_LEFT * total)
+    fit = Estimates(pilot.coef + step, root, None, rss, xp.ones(len(rss), xp.int32), certified, pilot.level)
+    status = xp.where(basis.kept.all(), Status.OK, Status.RANK_DEFICIENT)
+    return conclude(leave_basis(fit, basis), basis.shift, Census(nobs, 0 * nobs), status, settings)
