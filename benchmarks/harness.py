@@ -5,12 +5,19 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
 Call = Callable[[], Any]
+
+
+class Timed(NamedTuple):
+    """From a peer in another language, which times itself so that its start is not counted."""
+
+    answer: Any
+    seconds: float
 
 
 @dataclass
@@ -69,6 +76,10 @@ def measure(workload: Workload) -> dict[str, Any]:
         except ImportError:
             result["absent"].append(name)
             continue
-        workload.check(answer, call())
-        result["peers"][name] = warm_seconds(call)
+        theirs = call()
+        workload.check(answer, theirs.answer if isinstance(theirs, Timed) else theirs)
+        if isinstance(theirs, Timed):
+            result["peers"][name] = min(theirs.seconds, call().seconds) if theirs.seconds < 5 else theirs.seconds
+        else:
+            result["peers"][name] = warm_seconds(call)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Call
+from benchmarks.harness import Call, Timed
 
 
 def with_ones(X: np.ndarray) -> np.ndarray:
@@ -174,6 +174,73 @@ def statsmodels_censored(Z: np.ndarray, y: np.ndarray) -> Call:
         model = Censored(y, Z, extra_params_names=["log_sd"])
         fit = model.fit(np.zeros(Z.shape[1] + 1), method="bfgs", gtol=1e-6, disp=0)
         return fit.params, fit.bse
+
+    return call
+
+
+def _additions(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, G: np.ndarray, start: np.ndarray) -> list:
+    design, y, fits = np.c_[Z, np.zeros(len(Z))], np.asarray(y), []
+    for j in indices:
+        design[:, -1] = G[j]
+        fits.append(tuple(values[-1] for values in statsmodels_fit("binomial", design, y, np.append(start, 0))))
+    return fits
+
+
+def statsmodels_screen(X: np.ndarray, y: np.ndarray, G: np.ndarray) -> Call:
+    Z = with_ones(X)
+    return on_all_cores(_additions, G.shape[1], Z, y, G.T.copy(), statsmodels_fit("binomial", Z, y)[0])
+
+
+def numpy_screen(X: np.ndarray, Y: np.ndarray, G: np.ndarray) -> Call:
+    """Least squares on what the design leaves of the candidates and of each response."""
+    Z = with_ones(X)
+
+    def call() -> tuple[np.ndarray, np.ndarray]:
+        Q = np.linalg.qr(Z)[0]
+        left, residual = G - Q @ (Q.T @ G), Y - (Y @ Q) @ Q.T
+        squares = np.einsum("nm,nm->m", left, left)
+        coef = residual @ left / squares
+        rss = np.vecdot(residual, residual)[..., None] - coef**2 * squares
+        return coef, np.sqrt(rss / (len(Z) - Z.shape[1] - 1) / squares)
+
+    return call
+
+
+def sklearn_folds(family: str, X: np.ndarray, y: np.ndarray, folds: np.ndarray) -> Call:
+    from sklearn.linear_model import LinearRegression, LogisticRegression
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
+
+    def call() -> float:
+        if family == "gaussian":
+            return np.mean((y - cross_val_predict(LinearRegression(), X, y, cv=PredefinedSplit(folds))) ** 2)
+        model = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+        eta = cross_val_predict(model, X, y, cv=PredefinedSplit(folds), method="decision_function")
+        return 2 * np.mean(np.logaddexp(0, eta) - y * eta)
+
+    return call
+
+
+def in_r(code: str, X: np.ndarray, y: np.ndarray, packages: tuple[str, ...] = ()) -> Call:
+    """`code` sees `X`, `y` and the frame `d`, and its value is a vector. R times it, after a run on a few columns."""
+    import shutil
+    import subprocess
+    import tempfile
+
+    check = "".join(f"library({name});" for name in packages) + "0"
+    if not shutil.which("Rscript") or subprocess.run(["Rscript", "-e", check], capture_output=True).returncode:
+        raise ImportError("R, or one of its packages")
+
+    def call() -> Timed:
+        with tempfile.NamedTemporaryFile() as file:
+            np.c_[X, y].T.tofile(file.name)
+            script = f"""{check}
+                all <- matrix(readBin("{file.name}", "double", {X.size + y.size}), {len(y)}); y <- all[, ncol(all)]
+                job <- function(X, d = data.frame(X, y)) {{ {code} }}
+                invisible(job(all[, 1:3])); X <- all[, -ncol(all)]
+                seconds <- system.time(answer <- job(X))[3]; cat("", seconds, sprintf("%.15g", answer), "\\n")"""
+            output = subprocess.run(["Rscript", "-"], input=script, check=True, capture_output=True, text=True).stdout
+        seconds, *answer = map(float, output.splitlines()[-1].split())
+        return Timed(np.array(answer), seconds)
 
     return call
 

@@ -16,17 +16,23 @@ from jaxstat.models.general import mle
 from jaxstat.models.regression import glm, lm
 from jaxstat.resampling.bootstrap import bootstrap
 from jaxstat.resampling.result import Bootstrap
+from jaxstat.resampling.searches import SelectionBootstrap
+from jaxstat.resampling.validation import CrossValidation, cross_validate
 from jaxstat.results.fit import Fit
 from jaxstat.results.general import MLEFit
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.inference import Estimates
 from jaxstat.results.linear import LinearFit
+from jaxstat.selection.screen import Screen, screen
+from jaxstat.selection.stepwise import Stepwise, stepwise
+from jaxstat.selection.subsets import Subsets, best_subsets
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Bootstrap",
     "ConvergenceError",
+    "CrossValidation",
     "DataError",
     "Estimates",
     "Family",
@@ -35,12 +41,20 @@ __all__ = [
     "GLMFit",
     "LinearFit",
     "MLEFit",
+    "Screen",
+    "SelectionBootstrap",
     "Status",
+    "Stepwise",
+    "Subsets",
     "Test",
     "adjust",
+    "best_subsets",
     "bootstrap",
+    "cross_validate",
     "datasets",
     "glm",
     "lm",
     "mle",
+    "screen",
+    "stepwise",
 ]

@@ -88,9 +88,10 @@ class Seal:
     def __hash__(self) -> int:
         return 0
 
-    def check(self, problem: Problem) -> None:
+    def check(self, problem: Problem, title: str | None = None) -> None:
         for name, array, checksum in self._entries:
             if getattr(problem, name) is array and _checksum(array) != checksum:
+                name = title or name
                 raise DataError(
                     f"{name} was changed after the fit, and this result needs it as it was. An array over "
                     f"{COPY_MAX_BYTES >> 20} MiB is not copied: pass {name}.copy() if you will write to it"

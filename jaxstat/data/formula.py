@@ -76,10 +76,10 @@ def _parse(formula: str, available: tuple[str, ...]) -> tuple[tuple[Side, ...], 
     left, right = (getattr(parsed, "lhs", SimpleFormula([])), getattr(parsed, "rhs", parsed))
     if not (isinstance(left, SimpleFormula) and isinstance(right, SimpleFormula)):
         raise DataError(f"the formula {formula!r} has several parts; '|' is not supported")
-    return tuple(_side(SimpleFormula([term])) for term in left), _side(right)
+    return tuple(side_of(SimpleFormula([term])) for term in left), side_of(right)
 
 
-def _side(terms: SimpleFormula) -> Side:
+def side_of(terms: SimpleFormula) -> Side:
     lookups = []
     values: list[str] = []
     functions: list[str] = []

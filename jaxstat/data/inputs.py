@@ -178,11 +178,15 @@ def _from_formula(
                 raise no_rows_error({name: missing})
     for option, column in named:
         usable &= ~frame[column].missing if option == "by" else True
-    weightless = np.zeros(len(frame), bool)
-    for values in (fields.get("weights"), fields.get("trials")):
-        weightless |= values is not None and not is_traced(values) and values.shape == usable.shape and values == 0
-    coding, X = learn_coding(right, frame, scope, usable, weightless)
+    coding, X = learn_coding(right, frame, scope, usable, weightless_rows(fields, len(frame)))
     return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
+
+
+def weightless_rows(fields: dict[str, Array], n: int) -> np.ndarray:
+    weightless = np.zeros(n, bool)
+    for values in (fields.get("weights"), fields.get("trials")):
+        weightless |= values is not None and not is_traced(values) and values.shape == (n,) and values == 0
+    return weightless
 
 
 def _responses(columns: list["Column"], binary: bool) -> tuple[Array, Labels]:

@@ -76,9 +76,9 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
 
     eps = float(np.finfo(size.dtype).eps)
     spread = xp.sqrt((triangle * triangle).sum(-1))
-    rounding = eps**0.8 * spread + 16 * eps * xp.abs(shift) / size
+    rounding = column_rounding(spread, shift / size)
     allowed = xp.ones(size.shape, bool) if allowed is None else allowed
-    relations, inverse, length, kept = _gram_schmidt(triangle, rounding, allowed)
+    relations, inverse, length, kept = gram_schmidt(triangle, rounding, allowed)
 
     transform = xp.where(kept[..., None], relations / xp.where(kept, length, 1)[..., None], 0)
     noise = (xp.abs(relations) * rounding[:, None]).sum(-1)
@@ -99,7 +99,13 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
     )
 
 
-def _gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Array, Array, Array, Array]:
+def column_rounding(spread: Array, shift: Array) -> Array:
+    """The error in a centred column of length `spread`, from its factorisation and from its origin."""
+    eps = float(np.finfo(spread.dtype).eps)
+    return eps**0.8 * spread + 16 * eps * abs(shift)
+
+
+def gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Array, Array, Array, Array]:
     """Orthogonalise the rows of `vectors` in order, passing over those that earlier ones explain.
 
     Row `j` of the results: the combination of rows that is left of row `j`, row `j`'s coordinates in the basis, the

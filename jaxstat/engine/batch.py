@@ -93,7 +93,7 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if n * p > _TALL_MEMBER_ELEMENTS * (1 if first.batched[0] else 4):
         run_blocks(fit_alone, range(members.size), "fitting", parallel=False)
         return results.solution
-    if members.reweighted and settings.family.is_least_squares and first.ridge is None:
+    if members.compiled and members.reweighted and settings.family.is_least_squares and first.ridge is None:
         _fit_by_moments(settings, members, first, results)
     elif members.compiled and not settings.firth:
         _fit_compiled(settings, members, first, results)

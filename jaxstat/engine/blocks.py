@@ -59,7 +59,7 @@ def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, paral
         return [work(block) for block in blocks]
     with host_arithmetic():
         if not parallel:
-            return list(_with_progress(map(work, blocks), len(blocks), label))
+            return list(with_progress(map(work, blocks), len(blocks), label))
         return _in_threads(work, blocks, label)
 
 
@@ -90,7 +90,7 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list
         for thread in threads:
             thread.start()
             started.append(thread)
-        for error in _with_progress((outcomes.get() for _ in blocks), len(blocks), label):
+        for error in with_progress((outcomes.get() for _ in blocks), len(blocks), label):
             if error is not None:
                 raise error
     finally:
@@ -127,14 +127,14 @@ def _thread_pools(with_scipy: bool) -> "ThreadpoolController":
     return ThreadpoolController()
 
 
-def _with_progress(results: Iterable[R], total: int, label: str) -> Iterator[R]:
+def with_progress(results: Iterable[R], total: int | None, label: str, unit: str = "block") -> Iterator[R]:
     began = time.monotonic()
     remaining = iter(results)
     for done, result in enumerate(remaining, 1):
         yield result
         # The first block may include a compilation, so the clock starts after it.
         began = time.monotonic() if done == 1 else began
-        if done < total and time.monotonic() - began >= PROGRESS_DELAY:
+        if done != total and time.monotonic() - began >= PROGRESS_DELAY:
             from tqdm import tqdm
 
-            yield from tqdm(remaining, desc=label, total=total, initial=done, unit="block", leave=False)
+            yield from tqdm(remaining, desc=label, total=total, initial=done, unit=unit, leave=False)

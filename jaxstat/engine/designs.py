@@ -66,17 +66,62 @@ class Shared(NamedTuple):
         return coef @ self.columns
 
     def score(self, slope: Array) -> Array:
+        if namespace(self.columns, slope) is np:
+            return slope.dot(self.columns.T)
         return lax.optimization_barrier(lax.dot_general(self.columns, slope, (((1,), (1,)), ((), ())))).T
 
     def information(self, curvature: Array) -> Array:
+        on_host = namespace(self.columns, curvature) is np
         if self.products is None:
+            if on_host:
+                return np.stack([(self.columns * row).dot(self.columns.T) for row in curvature])
             return lax.map(lambda row: (self.columns * row) @ self.columns.T, curvature)
         p = len(self.columns)
         place = np.zeros((p, p), np.int32)
         place[np.triu_indices(p)] = np.arange(len(self.products))
+        place = np.maximum(place, place.T)
+        if on_host:
+            return curvature.dot(self.products.T)[:, place]
         # XLA's product is a third faster with the members last.
         pairs = lax.dot_general(self.products, curvature, (((1,), (1,)), ((), ())))
-        return lax.optimization_barrier(pairs)[np.maximum(place, place.T)].transpose(2, 0, 1)
+        return lax.optimization_barrier(pairs)[place].transpose(2, 0, 1)
+
+
+class Masked(NamedTuple):
+    """A shared design of which each member has some columns. Its other coefficients stay at zero."""
+
+    design: Shared
+    mask: Array
+
+    def predict(self, coef: Array) -> Array:
+        return self.design.predict(coef)
+
+    def score(self, slope: Array) -> Array:
+        return self.design.score(slope) * self.mask
+
+    def information(self, curvature: Array) -> Array:
+        return self.design.information(curvature) * self.mask[:, None] * self.mask[..., None]
+
+
+class Bordered(NamedTuple):
+    """A shared design, and after it a column of each member's own, `(B, n)`."""
+
+    design: Shared
+    own: Array
+
+    def predict(self, coef: Array) -> Array:
+        return self.design.predict(coef[:, :-1]) + coef[:, -1:] * self.own
+
+    def score(self, slope: Array) -> Array:
+        xp, head = namespace(self.own), self.design.score(slope)
+        head = xp.broadcast_to(head, (len(self.own), head.shape[-1]))
+        return xp.concatenate([head, xp.vecdot(self.own, slope)[:, None]], -1)
+
+    def information(self, curvature: Array) -> Array:
+        xp, border = namespace(self.own), self.score(curvature * self.own)
+        inner = self.design.information(curvature)
+        inner = xp.broadcast_to(inner, (len(border), *inner.shape[1:]))
+        return xp.concatenate([xp.concatenate([inner, border[:, None, :-1]], -2), border[..., None]], -1)
 
 
 class RowBlock(NamedTuple):

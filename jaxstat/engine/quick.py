@@ -156,14 +156,23 @@ def _in_single(source: InMemory, design: Design) -> Cheap:
     return Cheap(InMemory(design, *rest), 3e-7, 1e-3)
 
 
-def maximise(source: Source, settings: Settings, policy: Policy, start: Array, cheap: Cheap | None = None) -> Estimates:
+def maximise(
+    source: Source,
+    settings: Settings,
+    policy: Policy,
+    start: Array,
+    cheap: Cheap | None = None,
+    guess: Guess | None = None,
+) -> Estimates:
     family = settings.family.first
     likelihood = Likelihood(source, family)
     if family.is_least_squares:
         return least_squares(likelihood, settings)
     start = None if start is None else with_extras(likelihood, start)
     if cheap is None or family.needs_value:
-        end = newton(likelihood, default_start(likelihood, settings.intercept) if start is None else start, policy)
+        end = newton(
+            likelihood, default_start(likelihood, settings.intercept) if start is None else start, policy, guess
+        )
     else:
         end = _in_two_stages(likelihood, cheap, policy, start, settings.intercept)
     # A tiny Newton step on a well-conditioned Hessian also proves that no direction separates the rows.

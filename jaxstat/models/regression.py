@@ -2,13 +2,13 @@
 
 import sys
 from collections import ChainMap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.data.inputs import read_inputs
+from jaxstat.data.inputs import Inputs, read_inputs
 from jaxstat.engine.problem import Settings
 from jaxstat.errors import DataError
 from jaxstat.families import CustomFamily, Family, RowFamily, get_family
@@ -21,6 +21,30 @@ from jaxstat.results.generalized import GLMFit
 from jaxstat.results.linear import LinearFit
 
 _COVARIANCES = ("observed", "expected", *SANDWICHES)
+
+
+class Options(NamedTuple):
+    """The options of `glm` that have no value for each row."""
+
+    family: Any
+    link: str | None = None
+    cov: str = "observed"
+    theta: Any = None
+    ridge: Any = None
+    firth: bool = False
+    start: Any = None
+    tol: float | None = None
+    max_iter: int = 1000
+    dtype: Any = None
+
+
+class Request(NamedTuple):
+    """A call's arguments, checked."""
+
+    settings: Settings
+    inputs: Inputs
+    sandwich: str | None
+    members: dict[str, Array]
 
 
 def lm(
@@ -45,7 +69,7 @@ def lm(
     """
     dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC1")
     options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
-    inputs = read_inputs(design, source, data, y, intercept, options, False, _callers_scope(design))
+    inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *read_stopping(None, 1, dtype))
     return fit_model(LinearFit, settings, inputs, sandwich)
 
@@ -102,9 +126,20 @@ def glm(
         max_iter: The most Newton steps.
         dtype: "float64", the default, or "float32".
     """
-    dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC0")
+    rows = given(weights=weights, freq=freq, trials=trials, offset=offset, by=by, cluster=cluster)
+    options = Options(family, link, cov, theta, ridge, firth, start, tol, max_iter, dtype)
+    request = read_request((design, source, data, y, intercept), rows, options, callers_scope(design))
+    return fit_model(GLMFit, *request[:3], **request.members)
+
+
+def read_request(
+    source: tuple[Any, ...], rows: dict[str, Any], options: Options, scope: Any, with_clusters: str = "HC0"
+) -> Request:
+    """`source` is the design, the second argument, `data`, `y` and `intercept`. `rows` has the given row options."""
+    family, link, cov, theta, ridge, firth, start, tol, max_iter, dtype = options
+    dtype, sandwich = read_dtype(dtype), read_covariance(cov, rows.get("cluster"), _COVARIANCES, with_clusters)
     model, parameters = _read_family(family, link, theta, dtype)
-    if trials is not None and not model.is_binomial:
+    if "trials" in rows and not model.is_binomial:
         raise DataError(f"trials= is for the binomial families, not {model.name!r}")
     if firth not in (False, True):
         raise DataError(f"firth must be True or False; got {firth!r}")
@@ -114,8 +149,8 @@ def glm(
     if expected and isinstance(model, CustomFamily):
         for function in ("mean", "variance"):
             model.require(function, "cov='expected'")
-    options = given(weights=weights, freq=freq, trials=trials, offset=offset, by=by, cluster=cluster)
-    inputs = read_inputs(design, source, data, y, intercept, options, model.is_binomial, _callers_scope(design))
+    design, second, data, y, intercept = source
+    inputs = read_inputs(design, second, data, y, intercept, rows, model.is_binomial, scope)
     settings = Settings(
         model, inputs.labels.intercept, dtype, *read_stopping(tol, max_iter, dtype), bool(firth), expected
     )
@@ -124,7 +159,7 @@ def glm(
         start = _read_start(start, len(names), inputs.problem.size is not None)
     if ridge is not None:
         ridge = _per_member(ridge, "ridge", False) * np.array([name != "Intercept" for name in names], dtype)
-    return fit_model(GLMFit, settings, inputs, sandwich, **given(start=start, ridge=ridge, parameters=parameters))
+    return Request(settings, inputs, sandwich, given(start=start, ridge=ridge, parameters=parameters))
 
 
 def _read_family(family: Any, link: str | None, theta: Any, dtype: np.dtype) -> tuple[RowFamily, Array]:
@@ -163,7 +198,7 @@ def _read_start(given: Any, p: int, batch: bool) -> Array:
     return start
 
 
-def _callers_scope(design: Any) -> Any:
+def callers_scope(design: Any) -> Any:
     """A formula may use the functions and constants that its caller can see."""
     if not isinstance(design, str):
         return None

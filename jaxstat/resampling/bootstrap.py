@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.data.inputs import check_alignment, cluster_codes
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
 from jaxstat.resampling.draws import settle_seed
 from jaxstat.resampling.replicates import Statistic, as_floats, replicate
-from jaxstat.resampling.result import Bootstrap, Deferred, Resampling
-from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, rows_in_use
+from jaxstat.resampling.result import Bootstrap, Resampling
+from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, row_labels, rows_in_use
+from jaxstat.resampling.searches import Searches, repeat_search
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
-from jaxstat.results.base import DEVICE, TRACED, to_device
+from jaxstat.results.base import DEVICE, TRACED, Deferred, to_device
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import status_counts
+from jaxstat.selection.stepwise import Stepwise
 
 
 def bootstrap(
-    fit: ModelFit,
+    fit: ModelFit | Stepwise,
     reps: int = 2000,
     *,
     seed: Any = None,
@@ -31,8 +32,8 @@ def bootstrap(
     cluster: Any = None,
     strata: Any = None,
     statistic: Statistic | None = None,
-) -> Bootstrap:
-    """Refit a model to `reps` resamples of its data.
+) -> Any:
+    """Refit a model to `reps` resamples of its data, or repeat a stepwise search on them.
 
     Args:
         seed: An integer or a JAX key. Left out, a fresh one is drawn and kept as `.seed`.
@@ -42,7 +43,10 @@ def bootstrap(
         strata: Labels, or a column's name, of groups that keep their size.
         statistic: A pure function from a fit to a number or an array, which then stands in for `coef`.
     """
+    search, fit = (fit, fit.fit) if isinstance(fit, Stepwise) else (None, fit)
     _check_arguments(fit, reps, kind, statistic)
+    if search is not None and (statistic is not None or kind not in ("pairs", "bayesian")):
+        raise DataError("a search is repeated with kind='pairs' or 'bayesian' and no statistic; or pass its .fit")
     seed, entropy = settle_seed(seed)
     on_device, fit = fit._place == DEVICE, fit._on_host
     estimate = fit.coef if statistic is None else as_floats(statistic(fit))
@@ -59,6 +63,9 @@ def bootstrap(
             )
         if strata is not None and kind in ("parametric", "wild"):
             raise DataError(f"strata= does not apply to kind={kind!r}, which keeps every row in its place")
+        if search is not None:
+            about = Searches(kind, seed, search._static.space.terms.names, (units.sampler(kind, entropy), used))
+            return repeat_search(search, about, reps)
         own_clusters = own is not None and cluster is not None and _same_groups(own[used], cluster[used])
 
         def plan(whole_fits: bool) -> Scheme:
@@ -84,7 +91,7 @@ def bootstrap(
 
 def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
     if not isinstance(fit, ModelFit):
-        raise DataError(f"fit must be the result of lm, glm or mle; got {type(fit).__name__}")
+        raise DataError(f"fit must be the result of lm, glm, mle or stepwise; got {type(fit).__name__}")
     if fit._place == TRACED or fit._solution.status.ndim:
         raise DataError("fit must be one fit, outside jit, vmap and grad; from a batch, take a member: fit[i]")
     if fit.status >= Status.NOT_CONVERGED:
@@ -101,14 +108,7 @@ def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
 
 
 def _labels(fit: ModelFit, given: Any, name: str, used: np.ndarray) -> np.ndarray:
-    origin = fit._static.origin
-    if isinstance(given, str) and origin is None:
-        raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
-    check_alignment(origin.frame if origin and origin.rows is None else None, {name: given})
-    codes = cluster_codes(given, origin and origin.frame)
-    codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
-    if len(codes) != len(used):
-        raise DataError(f"{name} has {len(codes)} labels for the fit's {len(used)} rows")
+    codes = row_labels(fit, given, name, len(used))
     for row in np.flatnonzero(used & np.isnan(codes))[:1]:
         raise DataError(f"{name} is missing in row {row}, which the fit used")
     return codes

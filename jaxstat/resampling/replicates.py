@@ -42,20 +42,23 @@ def replicate(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | N
     def one_round(at: slice) -> tuple[Array, Array]:
         numbers = np.arange(at.start, at.stop)
         if isinstance(fit, Fit):
-            solution = _regressions(fit, scheme, numbers, statistic is not None)
+            solution = fit_regressions(fit, scheme, numbers, statistic is not None)
         else:
-            solution = _likelihoods(fit, scheme, numbers)
+            solution = fit_likelihoods(fit, scheme, numbers)
         values = (
             _coefficients(fit, solution) if statistic is None else _apply(statistic, fit, scheme, solution, numbers)
         )
         return values, solution.status.astype(np.int32)
 
-    rounds = spans(reps, floor_power(_ROUND_ELEMENTS // len(fit.names) ** 2))
-    values, status = zip(*run_blocks(one_round, rounds, "bootstrap", parallel=False), strict=True)
+    values, status = zip(*run_blocks(one_round, rounds(fit, reps), "bootstrap", parallel=False), strict=True)
     return np.concatenate(values), np.concatenate(status)
 
 
-def _regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool) -> Any:
+def rounds(fit: ModelFit, count: int) -> list[slice]:
+    return spans(count, floor_power(_ROUND_ELEMENTS // len(fit.names) ** 2))
+
+
+def fit_regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool, compiled: bool = True) -> Any:
     settings, data = fit._static.settings, scheme.compact()
     # Where there may be several maxima, the replicates look for the fit's.
     if not settings.family.is_concave and not settings.family.is_bounded and fit.status == Status.OK:
@@ -70,10 +73,10 @@ def _regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool
         )
 
     settings = settings if whole_fits else settings._replace(covariance=False, expected=False)
-    return fit_batch(settings, Members(len(numbers), load, ridge=data.largest_ridge, reweighted=scheme.field == "freq"))
+    return fit_batch(settings, Members(len(numbers), load, False, data.largest_ridge, compiled, scheme.field == "freq"))
 
 
-def _likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
+def fit_likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
     spec, found, sample = fit._static.spec, fit._solution, scheme.compact()
     spec = spec._replace(optimizer="newton", max_iter=200)
     # From an edge the slope is too slight to lead a replicate inward.

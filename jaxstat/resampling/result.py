@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,25 +9,11 @@ import numpy as np
 from jaxstat.backend import Array, special
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.estimate import check_level
-from jaxstat.results.base import Result, computed, derived
+from jaxstat.results.base import Deferred, Result, computed, derived
 from jaxstat.results.tables import Summary, count, number, status_counts
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-class Deferred:
-    """Further fits that only some limits need. They are made on demand, or when the result is stored."""
-
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute = compute
-
-    @cached_property
-    def value(self) -> Any:
-        return self._compute()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"value": self.value}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +27,9 @@ class Resampling:
     pivots: Deferred | None
 
 
-class Bootstrap(Result):
-    """Replicates of a fit's coefficients, or of a statistic. Each summary is over an entry's finite draws."""
+class Replicates(Result):
+    """Its static part has `kind`, `seed`, `names` and `counts`, as `Resampling` does."""
 
-    _static: Resampling
     _arrays: tuple[Array, Array, Array]
 
     @property
@@ -76,6 +60,21 @@ class Bootstrap(Result):
 
     def __len__(self) -> int:
         return len(self.status)
+
+    def freq(self, i: int) -> np.ndarray:
+        """The frequency that replicate `i` gave each row of the fit's input."""
+        if self._static.counts is None:
+            raise DataError(f"a {self.kind} bootstrap keeps the rows as they are, so it has no row counts")
+        draw, used = self._static.counts
+        counts = np.zeros(len(used))
+        counts[used] = draw(np.array([range(len(self))[i]]))[0]
+        return counts if (counts % 1).any() else counts.astype(int)
+
+
+class Bootstrap(Replicates):
+    """Replicates of a fit's coefficients, or of a statistic. Each summary is over an entry's finite draws."""
+
+    _static: Resampling
 
     @derived
     def n_used(self) -> Array:
@@ -117,15 +116,6 @@ class Bootstrap(Result):
 
         limits = self._summarise(quantiles, self.draws, (2,))
         return 2 * estimate - limits[..., ::-1] if method == "basic" else limits
-
-    def freq(self, i: int) -> np.ndarray:
-        """The frequency that replicate `i` gave each row of the fit's input."""
-        if self._static.counts is None:
-            raise DataError(f"a {self.kind} bootstrap keeps the rows as they are, so it has no row counts")
-        draw, used = self._static.counts
-        counts = np.zeros(len(used))
-        counts[used] = draw(np.array([range(len(self))[i]]))[0]
-        return counts if (counts % 1).any() else counts.astype(int)
 
     def table(self, level: float = 0.95, method: str = "percentile") -> "pd.DataFrame":
         import pandas as pd

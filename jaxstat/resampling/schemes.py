@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, run_compiled
+from jaxstat.data.inputs import cluster_codes
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.errors import DataError, Status
@@ -55,6 +56,19 @@ class Scheme(NamedTuple):
 
 def rows_in_use(fit: ModelFit) -> np.ndarray:
     return _at_estimate(fit, fit._data).used if isinstance(fit, Fit) else fit._data.counts()[2] > 0
+
+
+def row_labels(fit: ModelFit, given: Any, name: str, n: int) -> np.ndarray:
+    """Codes for the fit's `n` rows, from labels or a column's name. NaN where one is missing."""
+    origin = fit._static.origin
+    if isinstance(given, str) and origin is None:
+        raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
+    fit._check_index(**{name: given})
+    codes = cluster_codes(given, origin and origin.frame)
+    codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
+    if len(codes) != n:
+        raise DataError(f"{name} has {len(codes)} labels for the fit's {n} rows")
+    return codes
 
 
 def reweighting(

@@ -56,6 +56,20 @@ class Result:
         return self.summary()._repr_html_()
 
 
+class Deferred:
+    """Further fits that only some members of a result need. They are made on demand, or when it is stored."""
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self._compute = compute
+
+    @cached_property
+    def value(self) -> Any:
+        return self._compute()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": self.value}
+
+
 def to_device(values: T) -> T:
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, (np.ndarray, np.generic)) else a, values)
 

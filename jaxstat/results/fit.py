@@ -240,6 +240,18 @@ class Fit(FitMembers):
         weight = self._weight
         return self._total(lambda at, _: at.rows.weight * values(at)) / namespace(weight).where(weight > 0, weight, 1)
 
+    @derived
+    def _variation(self) -> tuple[Array, Array]:
+        """The total sum of squares, and where there is none beyond rounding for the model to explain."""
+
+        def response(at: Fitted) -> Array:
+            return at.rows.y if at.rows.offset is None else at.rows.y - at.rows.offset
+
+        centre = self._average(response) * self._has_constant
+        total = self._total(lambda at, block: at.rows.weight * (response(at) - block.values[0]) ** 2, centre)
+        rounding = 16 * float(np.finfo(total.dtype).eps) * centre
+        return total, total <= rounding**2 * self._weight
+
     # Rows
 
     @derived

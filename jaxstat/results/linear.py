@@ -1,7 +1,6 @@
 """The result of `lm`."""
 
 import jax
-import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.linalg import matvec, vecmat
@@ -12,7 +11,7 @@ from jaxstat.inference.distributions import f_tail
 from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, Fitted, at_estimate, finite_part
+from jaxstat.results.rows import Block, at_estimate, finite_part
 from jaxstat.results.tables import count, number
 
 
@@ -100,18 +99,6 @@ class LinearFit(Fit):
         filled = others @ matrix @ others + size**2 * (xp.eye(p, dtype=matrix.dtype) - others)
         joint = Estimate(matvec(others, fitted), xp.eye(p, dtype=matrix.dtype) + 0 * matrix, None, meat=filled)
         return xp.where(undefined, xp.nan, joint.test(0, "two-sided").stat / df1)
-
-    @derived
-    def _variation(self) -> tuple[Array, Array]:
-        """The total sum of squares, and where there is none beyond rounding for the model to explain."""
-
-        def response(at: Fitted) -> Array:
-            return at.rows.y if at.rows.offset is None else at.rows.y - at.rows.offset
-
-        centre = self._average(response) * self._has_constant
-        total = self._total(lambda at, block: at.rows.weight * (response(at) - block.values[0]) ** 2, centre)
-        rounding = 16 * float(np.finfo(total.dtype).eps) * centre
-        return total, total <= rounding**2 * self._weight
 
     @derived
     def _explained(self) -> Array:

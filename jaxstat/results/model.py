@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
+from jaxstat.data.inputs import check_alignment
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.estimate import Estimate, check_level
@@ -112,6 +113,11 @@ class ModelFit(Inference):
         check_level(level)
         if self._static.sandwich is not None:
             raise DataError("method='profile' trusts the likelihood, and a sandwich covariance says not to; use 'wald'")
+
+    def _check_index(self, **arguments: Any) -> None:
+        """Pandas arguments with a value for each row must have the index of the fit's frame."""
+        origin = self._static.origin
+        check_alignment(origin.frame if origin and origin.rows is None else None, arguments)
 
     def _statistics(self) -> list[str]:
         return []

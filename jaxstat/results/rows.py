@@ -11,7 +11,8 @@ from jaxstat.engine.blocks import block_elements, run_blocks, spans
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
 from jaxstat.errors import Status
-from jaxstat.families import RowFamily
+from jaxstat.families import GLMFamily, RowFamily
+from jaxstat.families.distributions import Mean
 
 
 class Block(NamedTuple):
@@ -87,6 +88,26 @@ def over_rows(
     return np.concatenate(
         run_blocks(some_members, spans(len(solution.coef), budget // max(n * width, 1)), "evaluating")
     )
+
+
+def unit_loss(family: RowFamily, eta: Array, y: Array) -> Array:
+    """A row's deviance; or minus twice its log-likelihood, where fits have no saturated model in common."""
+    if family.is_custom or family.extra:
+        return -2 * family.log_density(eta, y, np.ones((), eta.dtype), None, 1)
+    return family.deviance(eta, y)
+
+
+def profiled_loss(family: RowFamily, deviance: Array, weights: Array, freq: Array) -> Array:
+    """Minus twice the log-likelihood, less a constant, of a family whose dispersion is set to `deviance / nobs`."""
+    assert isinstance(family, GLMFamily)
+    nobs = freq.sum(-1, dtype=np.float64)
+    if family.name == "gaussian":
+        return nobs * np.log(deviance)
+    if np.ptp(weights) == 0:
+        weights, freq = weights[:1], nobs[..., None]
+    one = np.ones(1)
+    saturated = family.distribution.log_density(Mean(one, 0 * one), one, weights, None, (deviance / nobs)[..., None])
+    return -2 * (freq * saturated).sum(-1)
 
 
 def finite_part(X: Array) -> tuple[Array, Array]:

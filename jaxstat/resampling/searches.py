@@ -1,0 +1,88 @@
+"""A stepwise search, repeated on each resample."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.errors import FitWarning, Status
+from jaxstat.resampling.result import Replicates
+from jaxstat.results.base import derived
+from jaxstat.results.tables import Summary, status_counts
+from jaxstat.selection.criteria import prepare
+from jaxstat.selection.steps import Walk
+from jaxstat.selection.stepwise import Stepwise
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class Searches:
+    kind: str
+    seed: Any
+    names: tuple[str, ...]
+    counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
+
+
+def repeat_search(search: Stepwise, about: Searches, reps: int) -> "SelectionBootstrap":
+    space, rule, count = search._static.space, search._static.rule, len(about.names)
+    (n, p), lost = space.problem.X.shape, np.zeros(count, bool)
+    # Always several weightings, so that every block has the same compiled shape.
+    length = max(min(16 * block_elements() // ((n + p) * (p + 2)), 256), 8 if n * p < 1 << 20 else 2)
+
+    def repeat(at: slice) -> tuple[Array, Array]:
+        walk = Walk(candidates(about.counts[0](np.arange(at.start, max(at.stop, at.start + 2)))), rule)
+        for step in walk:
+            lost[step.term[step.status >= Status.NOT_CONVERGED]] = True
+        return walk.sets[: at.stop - at.start], walk.status[: at.stop - at.start].astype(np.int32)
+
+    with host_arithmetic():
+        candidates = prepare(space, reps * count**2 / 2, length * count)
+        draws, status = map(np.concatenate, zip(*run_blocks(repeat, spans(reps, length), "bootstrap"), strict=True))
+    problems = [f"not every chosen model fitted cleanly: {status_counts(status)}"] * bool(
+        status.max() > search.fit.status
+    )
+    if lost.any():
+        problems.append(f"some fits did not converge, so moves were left out for {', '.join(space.terms.named(lost))}")
+    if problems:
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=3)
+    draws.flags.writeable = status.flags.writeable = False
+    return SelectionBootstrap(about, (search._static.chosen.copy(), draws, status))
+
+
+class SelectionBootstrap(Replicates):
+    """The terms that a search chose on each resample. `draws` is `(reps, terms)`, true where a term was chosen."""
+
+    @derived
+    def inclusion(self) -> Array:
+        """The share of the replicates that chose each term, in the order of `names`."""
+        return self.draws[self.status < Status.NOT_CONVERGED].mean(0)
+
+    def selected(self, i: int) -> list[str]:
+        return [name for name, chosen in zip(self.names, self.draws[i], strict=True) if chosen]
+
+    def table(self) -> "pd.DataFrame":
+        """By term: its inclusion frequency, and whether the search chose it on the original data."""
+        import pandas as pd
+
+        return pd.DataFrame({"inclusion": self.inclusion, "selected": self.estimate}, pd.Index(self.names, name="term"))
+
+    def models(self) -> "pd.Series":
+        """The share of the replicates that chose each set of terms, commonest first."""
+        import pandas as pd
+
+        fitted = np.flatnonzero(self.status < Status.NOT_CONVERGED).tolist()
+        return pd.Series([tuple(self.selected(i)) for i in fitted], name="terms").value_counts(normalize=True)
+
+    def _describe(self) -> Summary:
+        cells = zip(self.names, self.inclusion, self.estimate, strict=True)
+        rows = [(name, f"{share:.3f}", "yes" if chosen else "no") for name, share, chosen in cells]
+        same = (self.draws == self.estimate).all(1).mean()
+        notes = [f"Replicates: {status_counts(self.status)}", f"{same:.1%} of them chose the same terms as the data"]
+        title = f"Stepwise selection under the bootstrap ({self.kind}, {len(self):,} replicates)"
+        return Summary(title, ["", "inclusion", "selected"], rows, notes)

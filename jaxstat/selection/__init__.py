@@ -1,0 +1,1 @@
+"""Choosing terms: stepwise search, best subsets and screening."""

@@ -1,0 +1,163 @@
+"""Adding each of many columns to a fit. Each takes the cheapest of three ways that is certain of its answer."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, run_compiled
+from jaxstat.engine.blocks import block_elements, padded_length, run_blocks, spans
+from jaxstat.engine.bordered import Base, fit_bordered
+from jaxstat.engine.careful import prepare
+from jaxstat.engine.designs import Shared
+from jaxstat.engine.kernels import quick_block_size
+from jaxstat.engine.packing import fill_out, to_device
+from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
+from jaxstat.errors import Status
+from jaxstat.inference.distributions import f_tail
+from jaxstat.results.fit import Fit
+from jaxstat.results.rows import Block, at_estimate
+from jaxstat.selection.refits import refit_with
+
+_COMPILE_FROM = 1 << 16
+"""The candidates' values at which they earn a compilation."""
+
+
+class Findings(NamedTuple):
+    """Each `(B, M)`. A candidate is `NOT_CONVERGED` until one of the ways has dealt with it."""
+
+    coef: np.ndarray
+    se: np.ndarray
+    stat: np.ndarray
+    pvalue: np.ndarray
+    status: np.ndarray
+
+    def store(self, index: Array, *values: Array) -> None:
+        for field, value in zip(self, values, strict=True):
+            field[index] = value
+
+
+def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
+    batch, groups = fit._solution.status.ndim > 0, fit._static.groups
+    shape = (len(fit) if batch else 1, candidates.shape[1])
+    found = Findings._make((*np.full((4, *shape), np.nan), np.full(shape, Status.NOT_CONVERGED.value, np.int32)))
+    together = batch and groups is None and fit._static.settings.family.is_least_squares and _is_plain(fit)
+    together = together and _by_projection(fit, candidates, test, found)
+
+    def add_to(i: int) -> None:
+        member, own = fit[i] if batch else fit, Findings(*(field[i : i + 1] for field in found))
+        columns = candidates if groups is None else candidates[groups.rows(i)]
+        if member.status >= Status.NOT_CONVERGED:
+            own.status[:] = member.status
+            return
+        family = member._static.settings.family
+        if _is_plain(member) and (family.is_least_squares or not family.has_dispersion or test == "wald"):
+            if not together and (family.is_least_squares or test == "score"):
+                _by_projection(member, columns, test, own)
+            if len(_waiting(own)) * len(columns) >= _COMPILE_FROM:
+                _by_bordering(member, columns, test, own)
+        index = _waiting(own)
+        # Columns that never vary are common, and need no fit.
+        if member._static.settings.intercept and member._unchecked_data.ridge is None:
+            for at in spans(len(index), 16 * block_elements() // len(columns)):
+                low, high = (extreme.reduce(columns[:, index[at]], 0) for extreme in (np.fmin, np.fmax))
+                own.status[0, index[at][(low == high) & np.isfinite(low)]] = Status.RANK_DEFICIENT
+        for part, values in refit_with(member, columns, _waiting(own), test):
+            own.store((0, part), *values)
+
+    members = np.flatnonzero((found.status == Status.NOT_CONVERGED).any(1)).tolist()
+    run_blocks(add_to, members, "screening", parallel=False)
+    return found
+
+
+def _waiting(found: Findings) -> np.ndarray:
+    return np.flatnonzero(found.status[0] == Status.NOT_CONVERGED)
+
+
+def _is_plain(fit: Fit) -> bool:
+    settings, special = fit._static.settings, fit._static.sandwich or fit._unchecked_data.ridge is not None
+    simple = settings.family.is_concave and not (settings.family.extra or settings.firth or special)
+    return simple and bool(np.all(fit._solution.status <= Status.RANK_DEFICIENT))
+
+
+def _read(candidates: np.ndarray, index: np.ndarray) -> np.ndarray:
+    whole = index[-1] - index[0] == len(index) - 1
+    return candidates[:, index[0] : index[-1] + 1] if whole else candidates[:, index]
+
+
+def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> bool:
+    """Least squares and score tests, for complete columns. False if the members differ in more than their responses."""
+    settings, data = fit._static.settings, fit._data.astype(fit._static.settings.dtype)
+    at = at_estimate(Block(data, fit._solution, ()), settings)
+    weight = np.atleast_2d(np.where(at.used, at.rows.weight, 0)).astype(np.float64)
+    if data.X.ndim > 2 or (weight != weight[0]).any():
+        return False
+    slope, bend = at.rows.y - at.eta, 1
+    if not settings.family.is_least_squares:
+        slope, bend = at.family.derivatives(at.eta, at.rows.y, 1)[0], at.family.expected_curvature(at.eta)
+    rows = slice(None) if weight[0].all() else np.flatnonzero(weight[0])
+    first = data._replace(**{name: np.atleast_2d(field)[0] for name, field in data.vectors.items()})
+    basis = prepare(settings, first, 1)[3].basis
+    strength = (weight[0] * bend)[rows]
+    white = np.linalg.qr((basis.columns[0][basis.kept[0]][:, rows] * np.sqrt(strength)).T)[0].T * np.sqrt(strength)
+    table, p, share = np.vstack([white, (weight * slope)[:, rows]]), len(white), strength / strength.sum()
+    rss, nobs = (np.reshape(field, (-1, 1)) for field in (fit._solution.pearson, fit._solution.nobs))
+
+    def project(part: slice) -> None:
+        columns = candidates[rows, part].astype(np.float64)
+        shift = share.dot(columns) * settings.intercept
+        columns -= shift
+        products = table.dot(columns)
+        total = strength.dot(np.square(columns, out=columns))
+        information = total - (products[:p] ** 2).sum(0)
+        stat = products[p:] ** 2 / information
+        certain = (information > 1e-4 * total) & (total > 1e-16 * strength.sum() * shift**2 + 1e-250)
+        if settings.family.is_least_squares:
+            certain = certain & (rss - stat > 1e-3 * rss)
+        estimates = (products[p:] / information, information**-0.5, rss - stat, stat, nobs, certain)
+        found.store((slice(None), part), *_inference(fit, test, p, *estimates))
+
+    length = max(2 * block_elements() // len(strength), min(128, 64 * block_elements() // len(strength)))
+    run_blocks(project, spans(candidates.shape[1], length), "screening")
+    return True
+
+
+def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> None:
+    settings, data, index = fit._static.settings, fit._data.astype(fit._static.settings.dtype), _waiting(found)
+    _, (y, weight, offset, _, parameters), _, partition = prepare(settings, data, 1)
+    basis, length = partition.basis, padded_length(max(len(candidates), 8), 16)
+
+    def padded(values: Array, filler: float = 0) -> Array:
+        return None if values is None else fill_out(values, (len(values), length), filler, settings.dtype)
+
+    rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight), padded(offset), None, parameters)
+    freq = padded(np.where(weight > 0, 1 if data.freq is None else data.freq, 0))
+    coef = basis.coordinates(fit._solution.coef[None], fit._solution.shift[None])
+    base = to_device(Base(Shared.of(padded(basis.columns[0])), rows, freq, coef, basis.dropped))
+    block = min(quick_block_size(length, coef.shape[-1] + 1, True), padded_length(len(index), 1))
+    kind = candidates.dtype if candidates.dtype.isnative and candidates.dtype.itemsize <= 4 else settings.dtype
+
+    def fit_block(at: slice) -> None:
+        columns = fill_out(_read(candidates, index[at]), (length, block), 0, kind)
+        holed = columns.dtype.kind == "f" and bool(np.isnan(columns.max()))
+        packed = run_compiled(fit_bordered, (settings, test, holed), base, columns)[: at.stop - at.start]
+        found.store((0, index[at]), *_inference(fit, test, int(basis.kept.sum()), *packed.T))
+
+    run_blocks(fit_block, spans(len(index), block), "screening")
+
+
+def _inference(
+    fit: Fit, test: str, rank: int, coef: Array, error: Array, pearson: Array, stat: Array, nobs: Array, certain: Array
+) -> tuple[Array, ...]:
+    family, df = fit._static.settings.family, np.inf
+    if family.is_least_squares:
+        gain = (coef / error) ** 2
+        stat = nobs * np.log1p(gain / pearson) if test == "lrt" else gain * (nobs - rank) / (pearson + gain)
+    if family.has_dispersion:
+        df = nobs - rank - 1
+        error, certain = error * np.sqrt(pearson / df), (certain > 0) & (df > 0)
+    stat = coef / error if test == "wald" else np.maximum(stat, 0)
+    pvalue = f_tail(stat**2, 1, df) if test == "wald" else f_tail(stat, 1, np.inf)
+    return (
+        *(np.where(certain, values, np.nan) for values in (coef, error, stat, pvalue)),
+        np.where(certain, Status.OK.value, Status.NOT_CONVERGED.value),
+    )

@@ -1,0 +1,91 @@
+"""Running an exact search to its end, with progress, or refusing one that would take too long."""
+
+import math
+import time
+from contextlib import ExitStack
+from itertools import chain, combinations, islice
+
+import numpy as np
+
+from jaxstat.engine.blocks import PROGRESS_DELAY, block_elements, run_blocks
+from jaxstat.errors import DataError
+from jaxstat.selection.candidates import join
+from jaxstat.selection.tree import Leaders, Tree
+
+MAX_TERMS = 150
+"""For branch and bound, whose stack grows as the fourth power of this."""
+_ADVICE = "Lower max_size, keep or remove some terms, raise max_seconds, or use stepwise"
+
+
+def count_subsets(free: int, most: int) -> int:
+    return sum(math.comb(free, size) for size in range(most + 1))
+
+
+def search(leaders: Leaders, max_seconds: float) -> None:
+    keep = leaders.criterion.candidates.space.keep
+    free, most = int((~keep).sum()), leaders.max_size - int(keep.sum())
+    # Large models bound small ones poorly, so a few small ones are simply all fitted.
+    if free > MAX_TERMS or (3 * most < free and count_subsets(free, most) <= 100 * free**2):
+        _enumerate(leaders, most, max_seconds)
+    else:
+        _branch_and_bound(Tree(leaders), max_seconds)
+
+
+def _refuse_if_long(seconds: float, models: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise DataError(
+            f"the exact search is too large: it needs about {models:.1g} models and {seconds:.1g} s, "
+            f"and max_seconds is {max_seconds:g}. {_ADVICE}"
+        )
+
+
+def _enumerate(leaders: Leaders, most: int, max_seconds: float) -> None:
+    candidates = leaders.criterion.candidates
+    keep, terms = candidates.space.keep, candidates.terms
+    free = np.flatnonzero(~keep).tolist()
+    total, length = count_subsets(len(free), most), max(16 * block_elements() // len(keep), 256)
+    _refuse_if_long(min(total, 10**300) * 1e-6, min(total, 10**300), max_seconds)
+    subsets = chain.from_iterable(combinations(free, size) for size in range(most + 1))
+    began = time.monotonic()
+
+    def fit(block: int) -> None:
+        chosen = list(islice(subsets, length))
+        sets = np.tile(keep, (len(chosen), 1))
+        sets[np.repeat(np.arange(len(chosen)), list(map(len, chosen))), list(chain.from_iterable(chosen))] = True
+        sets = sets[~(terms.needed_by(sets) & ~sets).any(1)]
+        if len(sets):
+            leaders.offer(sets, candidates.fit(np.zeros(len(sets), int), sets))
+        if (elapsed := time.monotonic() - began) > 2 * PROGRESS_DELAY:
+            _refuse_if_long(elapsed * total / min((block + 1) * length, total), total, max_seconds)
+
+    run_blocks(fit, range(-(-total // length)), "searching", parallel=False)
+
+
+def _branch_and_bound(tree: Tree, max_seconds: float) -> None:
+    tree.descend()
+    columns = int(tree.terms.widths.sum())
+    batch = max(16 * block_elements() // (columns**2 + 512), 16)
+    stack, rng, bar = [tree.root], np.random.default_rng(0), None
+    began, review = time.monotonic(), PROGRESS_DELAY
+    with ExitStack() as context:
+        while stack:
+            nodes = [stack.pop()]
+            while stack and sum(len(part.sets) for part in (*nodes, stack[-1])) <= batch:
+                nodes.insert(0, stack.pop())
+            stack += tree.expand(join(nodes), batch)
+            elapsed = time.monotonic() - began
+            if stack and elapsed > review:
+                pace, review = elapsed / tree.visited, 2 * elapsed
+                total = tree.visited + tree.estimate(stack, rng, batch // 2)
+                # Leaders improve as the search goes on, so an early estimate is given the benefit of the doubt.
+                doubt = max(1.0, min(30.0, max_seconds / elapsed / 8))
+                if total * pace > doubt * max_seconds:
+                    _refuse_if_long(total * pace, total, max_seconds)
+                if bar is None:
+                    from tqdm import tqdm
+
+                    bar = context.enter_context(tqdm(desc="searching", unit="model", unit_scale=True, leave=False))
+                bar.total = total
+            if bar is not None:
+                bar.total = max(bar.total, tree.visited)
+                bar.update(tree.visited - bar.n)

@@ -1,0 +1,127 @@
+"""GLM candidates: masked fits on the common path, and the careful path for those that it cannot certify."""
+
+import numpy as np
+
+from jaxstat.backend import Array, run_compiled
+from jaxstat.engine.blocks import block_elements, floor_power, padded_length, run_blocks, spans
+from jaxstat.engine.careful import fit_careful
+from jaxstat.engine.designs import Shared, Stacked
+from jaxstat.engine.kernels import host_block_size, quick_block_size
+from jaxstat.engine.likelihood import Likelihood
+from jaxstat.engine.masked import Common, fit_masked, longest_row
+from jaxstat.engine.packing import fill_out, to_device
+from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows, unfitted
+from jaxstat.engine.sources import InMemory
+from jaxstat.engine.starts import default_start
+from jaxstat.engine.triangle import Standardized, Triangle
+from jaxstat.errors import Status
+from jaxstat.results.rows import Block, at_estimate, unit_loss
+from jaxstat.selection.candidates import Candidates, take
+from jaxstat.selection.space import Fits, Space
+
+_COMPILE_FROM = 1 << 19
+"""The rows in all the fits of a search at which it earns a compilation."""
+
+
+class Workbench:
+    """What all weightings of the rows share. `fits` is about how many models will be fitted, `batch` at a time."""
+
+    def __init__(self, space: Space, design: Standardized, fits: float, batch: int) -> None:
+        settings, (p, n) = space.settings, design.columns.shape
+        self.compiled = fits * n >= _COMPILE_FROM
+        self.length = padded_length(max(n, 8), 16) if self.compiled else n
+        largest = max(quick_block_size(self.length, p, True), floor_power(min(8, 128 * block_elements() // n)))
+        self.block = min(largest, max(floor_power(batch // 4), 8)) if self.compiled else 2 * largest
+
+        def padded(values: Array, filler: float) -> Array:
+            return None if values is None else fill_out(values, (len(values), self.length), filler, settings.dtype)
+
+        y, weight, offset, _, parameters = space.rows
+        parameters = None if parameters is None else parameters.astype(settings.dtype)
+        rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight, 0), padded(offset, 0), None, parameters)
+        columns = padded(design.columns, 0)
+        self.common = Common(Shared.of(columns), rows, longest_row(columns))
+        self.common = to_device(self.common) if self.compiled else self.common
+
+        self.cold = np.zeros((1, p), settings.dtype)
+        if settings.intercept and settings.family.is_concave:
+            constant = InMemory(Stacked(columns[None, :1]), rows, np.ones((1, 1), settings.dtype))
+            self.cold[:, :1] = default_start(Likelihood(constant, settings.family.first), True)
+        # A row's loss is minus twice the kernel of its log-likelihood, and a constant.
+        self.constants = np.zeros(n)
+        if not settings.family.is_custom:
+            family = rows.family(settings.family, np.zeros((1, len(settings.family.extra)), settings.dtype))
+            eta = family.link.predictor(family.initial_mean(rows.y, rows.y.mean(keepdims=True)))
+            self.constants = (rows.weight * (unit_loss(family, eta, rows.y) + 2 * family.terms(eta, rows.y).value))[
+                0, :n
+            ]
+
+        # Columns that are aliased in the whole data are taken out beforehand, which keeps them on the common path.
+        self.triangle = None
+        if not np.linalg.eigvalsh(design.columns @ design.columns.T / n)[0] > 1e-7:
+            self.triangle = Triangle.of(design, np.zeros(n), np.ones((1, n)))
+
+
+class GeneralizedCandidates(Candidates):
+    def __init__(self, space: Space, bench: Workbench, freq: np.ndarray) -> None:
+        super().__init__(space, freq)
+        self.bench, self.constant = bench, freq @ bench.constants
+        self.least_loss = np.full(len(freq), np.finfo(np.float64).tiny)
+        self._freq = fill_out(freq, (len(freq), bench.length), 0)
+
+    def fit(self, owner: np.ndarray, sets: np.ndarray, parent: Fits | None = None, spread: bool = False) -> Fits:
+        bench, settings, asked = self.bench, self.space.settings, self.terms.columns(sets)
+        mask, p = asked, asked.shape[1]
+        if bench.triangle is not None:
+            parts = spans(len(sets), (1 << 19) // p**2)
+            mask = np.concatenate([bench.triangle.fit(0 * owner[at], asked[at]).kept for at in parts])
+        start = bench.cold if parent is None else parent.coef
+
+        def fit(at: slice) -> np.ndarray:
+            index = np.arange(at.start, at.stop)
+            index = np.resize(index, bench.block) if bench.compiled else index
+            # The kernel's shapes must not depend on the step.
+            own_start = start[index % len(start)] if spread or len(self.freq) > 1 else start
+            inputs = (bench.common, mask[index], own_start, self._freq[owner[index] if len(self.freq) > 1 else [0]])
+            packed = run_compiled(fit_masked, settings, *inputs) if bench.compiled else fit_masked(settings, *inputs)
+            return packed[: at.stop - at.start]
+
+        packed = np.concatenate(run_blocks(fit, spans(len(sets), bench.block), "fitting"))
+        value, pearson, certain = packed[:, 2 * p :].T.astype(np.float64)
+        loss, rank, status = self.constant[owner] - 2 * value, mask.sum(1), np.zeros(len(sets), int)
+        coef, variance, hard = packed[:, :p], packed[:, p : 2 * p], np.flatnonzero(certain == 0)
+
+        def refit(at: slice) -> None:
+            index = hard[at]
+            loss[index], rank[index], pearson[index], status[index] = self._carefully(owner[index], mask[index])
+
+        if len(hard):
+            size = host_block_size(self.freq.shape[1], rank[hard].max() + 1)
+            run_blocks(refit, spans(len(hard), size), "fitting hard members")
+            coef[hard], variance[hard] = bench.cold, 1
+        status = np.where((status == Status.OK) & (rank < asked.sum(1)), Status.RANK_DEFICIENT.value, status)
+        return Fits(loss, rank, pearson, status, coef, variance, None, np.zeros(len(sets)))
+
+    def neighbours(self, owner: np.ndarray, sets: np.ndarray, fits: Fits, member: np.ndarray, term: np.ndarray) -> Fits:
+        parent = fits if len(self.freq) == 1 else take(fits, member)
+        return self.fit(owner[member], self.toggled(sets, member, term), parent)
+
+    def drop(self, sets: np.ndarray, parents: Fits, member: np.ndarray, term: np.ndarray) -> Fits:
+        return self.fit(np.zeros(len(sets), int), sets, take(parents, member), True)
+
+    def _carefully(self, owner: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
+        settings, problem = self.space.settings, self.space.problem
+        mask = mask[:, int(settings.intercept) :]
+        order = np.argsort(~mask, 1, kind="stable")[:, : max(mask.sum(1).max(), 1)]
+        # A narrower member is filled with columns of zeros, which are found to be aliased.
+        X = (problem.X.T[order] * np.take_along_axis(mask, order, 1)[..., None]).mT
+        problem = problem._replace(X=X, freq=self.freq[owner]).astype(settings.dtype)
+        p = X.shape[-1] + settings.intercept
+        solution = fit_careful(settings, problem, unfitted(settings, len(X), p, np))
+        assert solution.gaps is not None
+        at = at_estimate(Block(problem, solution, ()), settings)
+        loss = np.where(at.used, at.rows.weight * unit_loss(at.family, at.eta, at.rows.y), 0).sum(-1)
+        rank, status = p - solution.gaps.aliased.sum(-1), solution.status
+        failed = (status >= Status.NOT_CONVERGED) | np.isnan(loss)
+        status = np.where(status == Status.RANK_DEFICIENT, Status.OK.value, status)
+        return np.where(failed, np.nan, loss), rank, solution.pearson, np.where(failed, Status.NOT_CONVERGED, status)

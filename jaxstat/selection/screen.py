@@ -1,0 +1,165 @@
+"""`screen`."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxstat.backend import Array, is_traced
+from jaxstat.data.arrays import Seal, as_numbers, is_pandas, retain
+from jaxstat.data.inputs import open_frame
+from jaxstat.engine.blocks import host_arithmetic
+from jaxstat.engine.problem import Problem
+from jaxstat.errors import DataError, FitWarning, check_choice
+from jaxstat.results.base import DEVICE, TRACED, Deferred, Result, derived, to_device
+from jaxstat.results.fit import Fit
+from jaxstat.results.tables import Summary, number, status_counts
+from jaxstat.selection.additions import add_each
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PRINTED = 10
+_TITLES = {"wald": "Wald", "lrt": "likelihood-ratio", "score": "score"}
+
+
+def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
+    """Add each column of `candidates` to a fitted model in turn, and test it.
+
+    Args:
+        fit: An `lm` or `glm` fit, or a batch of them.
+        candidates: An `(n, M)` array of any real type, or a frame. A column with NaN is fitted on its other rows.
+        test: "wald", "lrt" or "score". The score test refits nothing, and is by far the quickest.
+    """
+    check_choice("test", test, _TITLES)
+    _check_fit(fit, test)
+    on_device, fit = fit._place == DEVICE, fit._on_host
+    columns, names = _read_candidates(candidates, fit)
+    estimates = None
+    if test == "score" and not fit._static.settings.family.is_least_squares:
+        kept, seal = retain(Problem(columns, None))
+        estimates = Deferred(partial(_estimates, fit, kept, seal))
+    found = _findings(fit, columns, test)
+    if found[-1].any():
+        warnings.warn(f"not every candidate fitted cleanly: {status_counts(found[-1])}. See .status", FitWarning, 2)
+    result = Screen(Screening(test, names, fit._member_labels, fit._title(), estimates), found)
+    return to_device(result) if on_device else result
+
+
+def _check_fit(fit: Any, test: str) -> None:
+    if not isinstance(fit, Fit):
+        raise DataError(f"fit must be the result of lm or glm, which have a linear predictor; got {type(fit).__name__}")
+    if fit._place == TRACED or fit._solution.status.ndim > 1:
+        raise DataError("fit must be one fit or one batch, outside jit, vmap and grad")
+    ridge = fit._unchecked_data.ridge
+    if test != "wald" and fit._static.sandwich is not None:
+        raise DataError(f"test={test!r} trusts the likelihood, and a sandwich covariance says not to; use 'wald'")
+    if test != "wald" and (fit._static.settings.firth or ridge is not None):
+        raise DataError(f"test={test!r} is not defined for a penalised fit; use 'wald'")
+    if ridge is not None and fit.names == ["Intercept"]:
+        raise DataError("a ridge fit with no slopes has no penalty to give the candidates")
+
+
+def _read_candidates(candidates: Any, fit: Fit) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    names: tuple[str, ...] | None
+    frame = open_frame(candidates)
+    if frame is None:
+        columns = as_numbers(candidates, "candidates")
+        names = (str(candidates.name),) if getattr(candidates, "name", None) else None
+    else:
+        # One block of plain numbers is read where it lies.
+        plain = is_pandas(candidates) and all(
+            isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in set(candidates.dtypes)
+        )
+        plain = plain and len({kind.kind == "b" for kind in set(candidates.dtypes)}) == 1
+        columns, names = candidates.to_numpy() if plain else frame.matrix(frame.names).T, tuple(frame.names)
+    if is_traced(columns):
+        raise DataError("candidates cannot be traced")
+    fit._check_index(candidates=candidates)
+    columns, n = columns[:, None] if columns.ndim == 1 else columns, fit._unchecked_data.X.shape[-2]
+    if columns.ndim != 2 or len(columns) != n or not columns.size:
+        fix = "; transpose it" if columns.shape[1:] == (n,) else ""
+        raise DataError(f"candidates has shape {columns.shape}, but must have the fit's {n} rows and some columns{fix}")
+    return columns, names
+
+
+@host_arithmetic()
+def _findings(fit: Fit, columns: np.ndarray, test: str) -> tuple[np.ndarray, ...]:
+    found = add_each(fit, columns, test)
+    for field in found:
+        field.flags.writeable = False
+    return tuple(field if fit._solution.status.ndim else field[0] for field in found)
+
+
+def _estimates(fit: Fit, kept: Problem, seal: Seal) -> tuple[np.ndarray, ...]:
+    seal.check(kept, "candidates")
+    return _findings(fit, kept.X, "wald")[:2]
+
+
+@dataclass(frozen=True, eq=False)
+class Screening:
+    test: str
+    names: tuple[str, ...] | None
+    members: tuple | None
+    model: str
+    estimates: Deferred | None
+
+
+class Screen(Result):
+    """For each candidate, `(M,)`; with a batch of fits, `(B, M)`."""
+
+    _static: Screening
+    _arrays: tuple[Array, ...]
+
+    @derived
+    def coef(self) -> Array:
+        """The candidate's coefficient in the larger model. After score tests, the first use fits those models."""
+        return self._arrays[0] if self._static.estimates is None else self._static.estimates.value[0]
+
+    @derived
+    def se(self) -> Array:
+        return self._arrays[1] if self._static.estimates is None else self._static.estimates.value[1]
+
+    @property
+    def stat(self) -> Array:
+        """z or t for Wald tests, else chi-squared on one degree of freedom."""
+        return self._arrays[2]
+
+    @property
+    def pvalue(self) -> Array:
+        return self._arrays[3]
+
+    @property
+    def status(self) -> Array:
+        return self._arrays[4]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._static.names or (f"x{j}" for j in range(self.status.shape[-1])))
+
+    def table(self) -> "pd.DataFrame":
+        """By `candidate`; for a batch, by `(member, candidate)`."""
+        import pandas as pd
+
+        index = pd.Index(self.names, name="candidate")
+        if self.status.ndim > 1:
+            members = pd.Index(self._static.members or range(len(self.status)), tupleize_cols=False, name="member")
+            index = pd.MultiIndex.from_product([members, index])
+        fields = ("coef", "se", "stat", "pvalue", "status")
+        return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in fields}, index)
+
+    def _describe(self) -> Summary:
+        about, count = self._static, self.status.shape[-1]
+        fields = ("coef", "se", "stat", "pvalue")[2 * (about.estimates is not None) :]
+        order = np.lexsort((-np.abs(self.stat).ravel(), self.pvalue.ravel()))[:_PRINTED]
+        labels = [[about.names[j] if about.names else f"x{j}" for j in order % count]]
+        if self.status.ndim > 1:
+            labels.insert(0, [str(about.members[i] if about.members else i) for i in order // count])
+        cells = [list(map(number, getattr(self, name).ravel()[order])) for name in fields]
+        notes = [f"Candidates: {status_counts(self.status)}", "The p-values are not adjusted; see js.adjust"]
+        notes += [f"The {_PRINTED} smallest are shown; table() has them all"] * (self.status.size > _PRINTED)
+        header = [*["member"] * (len(labels) - 1), "", *fields[:-1], "p-value"]
+        title = f"{count:,} columns added in turn, by {_TITLES[about.test]} tests, to {about.model}"
+        return Summary(title, header, list(zip(*labels, *cells, strict=True)), notes, len(labels))
