@@ -46,7 +46,17 @@ def lm_stepwise(rng: np.random.Generator, size: Callable[[int], int]) -> Workloa
 @workload(15, 100)
 def subsets(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """least squares, 1,000 rows, 40 candidates, best of each size"""
-    X, y = sparse_data(rng, size(1000), size(40), None)
+    return _subsets(*sparse_data(rng, size(1000), size(40), None))
+
+
+@workload()
+def subsets_easy(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
+    """`subsets`, where the first ten columns have equal effects, which suits leaps"""
+    X = predictors(rng, size(1000), size(40))
+    return _subsets(X, 0.3 * X[:, :10].sum(1) + rng.standard_normal(len(X)))
+
+
+def _subsets(X: np.ndarray, y: np.ndarray) -> Workload:
     ours, code = search(js.best_subsets, X, y, None), "summary(regsubsets(X, y, nvmax = ncol(X)))$rss"
     peer = partial(peers.in_r, code, X, y, ("leaps",))
     return Workload(lambda: ours().table().rss.to_numpy()[1:], {"R leaps": peer}, same)

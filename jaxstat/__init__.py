@@ -27,7 +27,7 @@ from jaxstat.selection.screen import Screen, screen
 from jaxstat.selection.stepwise import Stepwise, stepwise
 from jaxstat.selection.subsets import Subsets, best_subsets
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Bootstrap",

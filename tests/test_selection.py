@@ -1,5 +1,7 @@
+import pickle
 from itertools import combinations
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -152,3 +154,133 @@ def test_stepwise_equals_a_loop_of_single_fits(model):
                 for row in result.path.query("step == 1").itertuples() if criterion != "test" else ():
                     close(getattr(row, criterion), getattr(fit(first ^ {row.term}), criterion))
             assert result.fit.nobs == fit([]).nobs
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bounds_on_many_terms_lose_no_model(seed):
+    rng, n = np.random.default_rng(seed), (16, 60, 400)[seed % 3]
+    X = rng.normal(size=(n, 9)) + rng.normal(size=(n, 2)) @ rng.normal(size=(2, 9)) * (0, 0.6, 30, 3e3)[seed % 4]
+    d = pd.DataFrame(X).add_prefix("x").assign(g=np.arange(n) % 4, h=rng.permutation(n) % 3)
+    d["y"] = X @ rng.choice([0, 0.4], 9) + d.g / 4 + rng.normal(size=n) * (1e-4 if seed == 8 else 1)
+    blocks = [*(X[:, [j]] for j in range(9)), np.eye(4)[d.g][:, 1:], np.eye(3)[d.h][:, 1:]]
+    best = np.full(12, np.inf)
+    for size in range(12):
+        for chosen in combinations(blocks, size):
+            Z = np.hstack([np.ones((n, 1)), *chosen])
+            residual = d.y.to_numpy() - Z @ np.linalg.lstsq(Z, d.y.to_numpy())[0]
+            best[size] = min(best[size], n * np.log(2 * np.pi * np.e * residual @ residual / n) + 2 * Z.shape[1] + 2)
+    formula = "y ~ " + " + ".join(d.columns[:9]) + " + C(g) + C(h)"
+    result = js.best_subsets(formula, d)
+    close(result.fit.aic, best.min())
+    close(result.table().aic, best)
+    for most in (2, 5):
+        close(js.best_subsets(formula, d, max_size=most).table().aic, best[: most + 1])
+
+
+def test_large_searches_are_compiled_once_and_agree_with_single_fits():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(9000, 12)) + rng.normal(size=(9000, 1))
+    y = rng.logistic(size=9000) < X @ np.r_[1.5, -0.8, 0.06, 0.04, np.zeros(8)]
+    compilations = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, **about: compilations.append(about.get("fun_name")) if "backend_compile" in event else None
+    )
+    result = js.stepwise(X, y, family="binomial")
+    assert sum("fit_masked" in name for name in compilations) == 1
+    chosen = {int(name[1:]) for name in result.selected}
+    for row in result.path.query("step == step.max()").itertuples():
+        columns = pd.DataFrame(X[:, sorted(chosen ^ {int(row.term[1:])})])
+        close(row.aic, js.glm(columns, y, family="binomial").aic, 0, 1e-6)
+    best = js.best_subsets(X, y, family="binomial")
+    assert best.fit.aic <= result.fit.aic + 1e-7 and abs(best.table().aic.min() - best.fit.aic) < 1e-7
+
+
+def test_wide_data_and_exact_fits():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(30, 200))
+    y = 3 * X[:, 150] - 2 * X[:, 7]
+    assert js.stepwise(X, y).selected == js.best_subsets(X, y, max_size=2).selected == ["x7", "x150"]
+    assert js.best_subsets(X[:, :20], X[:, 3] + 1e6).selected == ["x3"]
+    assert js.stepwise(X[:, :20], X[:, 3], criterion="test", direction="backward").selected == ["x3"]
+    with pytest.raises(js.DataError, match="too large"):
+        js.best_subsets(X, y)
+    with pytest.raises(js.DataError, match="residual degrees"):
+        js.stepwise(X, y, direction="backward")
+
+
+def test_a_search_that_would_take_too_long_stops(monkeypatch):
+    monkeypatch.setattr("jaxstat.selection.exhaustive.PROGRESS_DELAY", 0.05)
+    rng = np.random.default_rng(0)
+    with pytest.raises(js.DataError, match="too large"):
+        js.best_subsets(rng.normal(size=(130, 120)), rng.normal(size=130))
+
+
+def test_without_an_intercept_any_factor_can_stand_for_it():
+    d, _ = problem(3, "least squares")
+    fit = fitter(["g", "h", "a"], d, {}, "0")
+    for row in js.best_subsets("y ~ 0 + g + h + a", d, keep="h").table().itertuples():
+        close(row.aic, fit(row.terms).aic)
+
+
+def test_terms_whose_p_values_underflow_are_ranked():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20_000, 3))
+    result = js.stepwise(X, X @ [1, 3, 2] + rng.normal(size=20_000), criterion="test")
+    assert list(result.table().term[1:]) == ["x1", "x2", "x0"]
+
+
+def test_candidates_that_are_left_out_are_named():
+    d, _ = problem(1, "poisson")
+    with pytest.warns(js.FitWarning, match="aliased.*'twin'"):
+        assert js.stepwise("a ~ twin + I(twin / 3) + g", d.assign(a=d.a + d.o), keep="I(twin/3)").fit.rank >= 2
+    with pytest.warns(js.FitWarning, match="did not converge.*'spike'"):
+        spike = d.assign(spike=np.exp(3.0 * d.y.clip(upper=5)) * (1 + d.o), y=d.y + 1)
+        js.stepwise("y ~ spike", spike, family="poisson", max_iter=3)
+
+
+def test_the_result_reads_predicts_and_is_stored():
+    d, _ = problem(2, "least squares")
+    d = d.rename(columns={"a": "a <i>"}).assign(y=d.y + d.a + (d.g == "q"))
+    for search in (js.stepwise, js.best_subsets):
+        result = search("y ~ `a <i>` + center(b) + c + g", d, cov="HC1")
+        assert "take no account of the search" in str(result) and "<i>" not in result._repr_html_()
+        assert {"a <i>", "g"} <= set(result.selected) and result.fit.n_missing == 2
+        same = js.lm(result.fit._static.labels.formula, d.dropna(), cov="HC1")
+        close(result.fit.se, same.se)
+        close(result.fit.predict(d.dropna()), same.fitted)
+        pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(result)).table(), result.table())
+
+
+@pytest.mark.parametrize(
+    ("search", "options", "message"),
+    [
+        (js.stepwise, dict(criterion="test", alpha_in=0.2), "can cycle"),
+        (js.stepwise, dict(alpha_in=0.01), "criterion='test'"),
+        (js.stepwise, dict(direction="forward", start="full"), "nowhere to go"),
+        (js.stepwise, dict(keep=["aa"]), "'aa', which is not a term"),
+        (js.stepwise, dict(family="quasipoisson"), "only by"),
+        (js.stepwise, dict(criterion="test", cluster="g"), "sandwich"),
+        (js.stepwise, dict(link="log"), "give a family"),
+        (js.stepwise, dict(family="binomial"), "between 0 and 1"),
+        (js.best_subsets, dict(family="poisson", criterion="cp"), "least squares"),
+        (js.best_subsets, dict(family="poisson", ridge=1), "ridge"),
+        (js.best_subsets, dict(keep=["a:g"], max_size=2), "3 or more"),
+    ],
+)
+def test_refusals(search, options, message):
+    with pytest.raises(js.DataError, match=message):
+        search("y ~ a * g", problem(0, "poisson")[0], **options)
+
+
+@pytest.mark.parametrize(("model", "reps"), [("weighted", 40), ("logit", 1500), ("gamma", 9)])
+def test_the_bootstrap_repeats_the_search(model, reps):
+    d, options = problem(4, model)
+    formula, options = "y ~ a + b + rare + g + a:g", dict(options, criterion="bic" if model == "gamma" else "aic")
+    with quietly():
+        result = js.stepwise(formula, d, **options)
+        boot = js.bootstrap(result, reps, seed=1)
+        for i in (*range(8), reps - 1):
+            assert boot.selected(i) == js.stepwise(formula, d, **dict(options, freq=boot.freq(i))).selected
+    close(boot.inclusion, boot.draws.mean(0))
+    assert list(boot.table().query("selected").index) == result.selected and len(boot.models()) > 1
+    assert "inclusion" in str(boot)

@@ -40,8 +40,8 @@ def fit_masked(settings: Settings, common: Common, mask: Array, parent: Array, f
         start, curvature = Likelihood(source, family.first).regress(
             lambda _, rows: working_terms(rows, eta, slope, bend)
         )
-        drift = xp.sqrt(((start - parent) ** 2).sum(-1))
-        guess = Guess(curvature, drift, xp.minimum(2 * drift, 0.2))
+        moved = xp.abs(common.design.predict(start - parent)).max(-1)
+        guess = Guess(curvature, moved / common.reach, xp.minimum(moved / 2, 0.2))
         if not family.extra:
             # The likelihood's error is the square of the coefficients', and no covariance is wanted.
             limit = xp.minimum(1, 6 / common.reach)

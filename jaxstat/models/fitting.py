@@ -30,7 +30,7 @@ def fit_model(result_type: type[F], settings: Settings, inputs: Inputs, sandwich
         if groups is not None and (problem.size is not None or is_traced(*problem)):
             raise DataError("with by=, all groups share one start, ridge and theta, and none can be traced")
     problem, seal = retain(problem, inputs.owned)
-    solution = solve(settings, problem, groups, repeated=labels.coding is None)
+    solution = solve(settings, problem, groups, repeated=labels.coding is None and "X" not in inputs.owned)
     pinned = None
     # Members that share one coding must not let a name change its meaning between them.
     shares_coding = groups is not None or (labels.formula is not None and problem.y.ndim > 1)

@@ -41,6 +41,10 @@ class Criterion:
             return candidates.nobs[owner] * np.log(loss)
         return profiled_loss(self.family, loss, candidates.space.rows.weight[0], candidates.freq[owner])
 
+    def loss_at(self, measure: Array) -> Array:
+        """For least squares on the first weighting, the inverse of `measure`."""
+        return measure * self.variance if self.name == "cp" else np.exp(measure / self.candidates.nobs[0])
+
     def penalty(self, rank: Array, owner: Array) -> Array:
         """Infinite for a model with no columns, or with none of the degrees of freedom that its dispersion needs."""
         nobs = self.candidates.nobs[owner]

@@ -10,7 +10,8 @@ import numpy as np
 from jaxstat.engine.blocks import PROGRESS_DELAY, block_elements, run_blocks
 from jaxstat.errors import DataError
 from jaxstat.selection.candidates import join
-from jaxstat.selection.tree import Leaders, Tree
+from jaxstat.selection.leaders import Leaders
+from jaxstat.selection.tree import Tree
 
 MAX_TERMS = 150
 """For branch and bound, whose stack grows as the fourth power of this."""
@@ -21,14 +22,26 @@ def count_subsets(free: int, most: int) -> int:
     return sum(math.comb(free, size) for size in range(most + 1))
 
 
-def search(leaders: Leaders, max_seconds: float) -> None:
-    keep = leaders.criterion.candidates.space.keep
-    free, most = int((~keep).sum()), leaders.max_size - int(keep.sum())
-    # Large models bound small ones poorly, so a few small ones are simply all fitted.
-    if free > MAX_TERMS or (3 * most < free and count_subsets(free, most) <= 100 * free**2):
-        _enumerate(leaders, most, max_seconds)
-    else:
-        _branch_and_bound(Tree(leaders), max_seconds)
+class Searcher:
+    """A second search starts from the leaders of the first."""
+
+    def __init__(self, leaders: Leaders) -> None:
+        keep = leaders.criterion.candidates.space.keep
+        free, self.most = int((~keep).sum()), leaders.max_size - int(keep.sum())
+        self.leaders, self.tree, self.complete = leaders, None, False
+        # Large models bound small ones poorly, so a few small ones are simply all fitted.
+        if free <= MAX_TERMS and not (3 * self.most < free and count_subsets(free, self.most) <= 100 * free**2):
+            self.tree = Tree(leaders)
+            self.tree.descend()
+
+    def run(self, winner_only: bool, max_seconds: float) -> Leaders:
+        self.leaders.aim(winner_only and self.tree is not None)
+        if self.tree is not None:
+            _branch_and_bound(self.tree, max_seconds)
+        elif not self.complete:
+            _enumerate(self.leaders, self.most, max_seconds)
+            self.complete = True
+        return self.leaders
 
 
 def _refuse_if_long(seconds: float, models: float, max_seconds: float) -> None:
@@ -62,7 +75,7 @@ def _enumerate(leaders: Leaders, most: int, max_seconds: float) -> None:
 
 
 def _branch_and_bound(tree: Tree, max_seconds: float) -> None:
-    tree.descend()
+    tree.visited = 0
     columns = int(tree.terms.widths.sum())
     batch = max(16 * block_elements() // (columns**2 + 512), 16)
     stack, rng, bar = [tree.root], np.random.default_rng(0), None
@@ -75,7 +88,7 @@ def _branch_and_bound(tree: Tree, max_seconds: float) -> None:
             stack += tree.expand(join(nodes), batch)
             elapsed = time.monotonic() - began
             if stack and elapsed > review:
-                pace, review = elapsed / tree.visited, 2 * elapsed
+                pace, review = elapsed / max(tree.visited, 1), 2 * elapsed
                 total = tree.visited + tree.estimate(stack, rng, batch // 2)
                 # Leaders improve as the search goes on, so an early estimate is given the benefit of the doubt.
                 doubt = max(1.0, min(30.0, max_seconds / elapsed / 8))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxstat.backend import Array, run_compiled
-from jaxstat.engine.blocks import block_elements, floor_power, padded_length, run_blocks, spans
+from jaxstat.engine.blocks import block_elements, core_count, floor_power, padded_length, run_blocks, spans
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.designs import Shared, Stacked
 from jaxstat.engine.kernels import host_block_size, quick_block_size
@@ -31,7 +31,7 @@ class Workbench:
         self.compiled = fits * n >= _COMPILE_FROM
         self.length = padded_length(max(n, 8), 16) if self.compiled else n
         largest = max(quick_block_size(self.length, p, True), floor_power(min(8, 128 * block_elements() // n)))
-        self.block = min(largest, max(floor_power(batch // 4), 8)) if self.compiled else 2 * largest
+        self.block = min(largest, max(-(-batch // core_count()), 4)) if self.compiled else 2 * largest
 
         def padded(values: Array, filler: float) -> Array:
             return None if values is None else fill_out(values, (len(values), self.length), filler, settings.dtype)
@@ -40,7 +40,9 @@ class Workbench:
         parameters = None if parameters is None else parameters.astype(settings.dtype)
         rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight, 0), padded(offset, 0), None, parameters)
         columns = padded(design.columns, 0)
-        self.common = Common(Shared.of(columns), rows, longest_row(columns))
+        # A table of products pays for itself only if it is small or many Hessians are formed.
+        tabulate = fits > p * p or n * p * p < 1 << 19
+        self.common = Common(Shared.of(columns) if tabulate else Shared(columns, None), rows, longest_row(columns))
         self.common = to_device(self.common) if self.compiled else self.common
 
         self.cold = np.zeros((1, p), settings.dtype)

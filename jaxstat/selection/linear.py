@@ -1,5 +1,7 @@
 """Least-squares candidates, which need no iteration."""
 
+from functools import cached_property
+
 import numpy as np
 
 from jaxstat.engine.blocks import run_blocks, spans
@@ -33,9 +35,11 @@ class LinearCandidates(Candidates):
             lengths = np.vecdot(self.triangle.vectors[0, :-1], self.triangle.vectors[0, :-1])
             condition = np.where(fits.status == Status.OK, variance @ lengths, np.inf)
             trust = np.where(condition < _UPDATES_BELOW, 1 - 16 * _EPS * condition, 0)
-            return fits._replace(
-                coef=np.vecdot(root, target[:, None]), variance=variance, cov=root @ root.mT, trust=trust
-            )
+            cov, scale = root @ root.mT, np.sqrt(np.where(variance > 0, variance, 1))
+            # This diagonal exceeds the covariance in every direction, and so that of every smaller model.
+            stretch = np.ones(len(rss))
+            stretch[trust > 0] = np.linalg.eigvalsh((cov / scale[:, None] / scale[..., None])[trust > 0])[:, -1]
+            return Fits(*fits[:4], np.vecdot(root, target[:, None]), variance, cov, trust, stretch[:, None] * scale**2)
 
         size = self.triangle.vectors.shape[1] * (1 + self.terms.columns(sets).sum(1).max())
         return join(run_blocks(fit, spans(len(sets), (1 << 17) // size), "fitting"))
@@ -71,7 +75,7 @@ class LinearCandidates(Candidates):
                 return refitted
             updated = self.drop(sets[trusted], parents, member[trusted], term[trusted])
             return take(join([refitted, updated]), np.argsort(np.argsort(trusted, kind="stable")))
-        loss, rank, _, status, coef, variance, cov, trust = take(parents, member)
+        loss, rank, _, status, coef, variance, cov, trust, ceiling = take(parents, member)
         widths, members = self.terms.widths[term], np.arange(len(term))
         for step in range(widths.max()):
             column = self.terms.starts[term] + np.minimum(step, widths - 1)
@@ -82,7 +86,30 @@ class LinearCandidates(Candidates):
             coef -= share * value[:, None]
             variance -= share * along
             cov -= np.einsum("bi,bj->bij", share, along)
-        return Fits(loss, rank - widths, loss, status, coef, variance, cov, trust)
+        return Fits(loss, rank - widths, loss, status, coef, variance, cov, trust, ceiling)
+
+    def scores(self, sets: np.ndarray) -> np.ndarray:
+        """Each column's product with the residuals of well-conditioned models, and then the response's: the RSS."""
+        mask = self.terms.columns(sets)
+        size, p = mask.sum(1), mask.shape[1]
+        # Narrower models are filled up with columns that are orthogonal to all others.
+        order = np.sort(np.where(mask, np.arange(p), p + 1 + np.arange(p)), 1)[:, : size.max()]
+        gram, coef = self._gram, np.zeros((len(sets), 2 * p + 1))
+        solved = np.linalg.solve(gram.take(order[..., None] * len(gram) + order[:, None]), gram[p, order, None])
+        coef[np.arange(len(sets))[:, None], order] = solved[..., 0]
+        return gram[p, : p + 1] - coef[:, :p] @ gram[:p, : p + 1]
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        vectors = self.triangle.vectors[0]
+        gram = np.eye(2 * len(vectors) - 1)
+        gram[: len(vectors), : len(vectors)] = vectors @ vectors.T
+        return gram
+
+    @property
+    def total(self) -> float:
+        """The loss of the model with no terms."""
+        return self._gram[len(self._gram) // 2, len(self._gram) // 2]
 
     @staticmethod
     def _fits(rss: np.ndarray, rank: np.ndarray, columns: np.ndarray) -> Fits:

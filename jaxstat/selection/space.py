@@ -33,6 +33,8 @@ class Fits(NamedTuple):
     cov: Array = None
     trust: Array = None
     """Dropping a column raises the loss by at least this share of `coef**2 / variance`."""
+    ceiling: Array = None
+    """Dropping any columns raises it by at least that share of the sum of their `coef**2 / ceiling`."""
 
 
 @dataclass(frozen=True, eq=False)

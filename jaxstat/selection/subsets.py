@@ -14,10 +14,10 @@ from jaxstat.models.regression import callers_scope
 from jaxstat.selection.arguments import read_search
 from jaxstat.selection.candidates import Candidates
 from jaxstat.selection.criteria import Criterion, prepare
-from jaxstat.selection.exhaustive import count_subsets, search
+from jaxstat.selection.exhaustive import Searcher, count_subsets
+from jaxstat.selection.leaders import Leaders
 from jaxstat.selection.result import Selection, listing
 from jaxstat.selection.space import Space, fit_terms
-from jaxstat.selection.tree import Leaders
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,7 +71,7 @@ class Record:
     max_seconds: float
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "candidates"}
+        return {name: value for name, value in self.__dict__.items() if name not in ("candidates", "searcher")}
 
     @cached_property
     def candidates(self) -> Candidates:
@@ -87,6 +87,14 @@ class Record:
         return max(full.loss[0], self.candidates.least_loss[0]) / df if df > 0 else np.nan
 
     @cached_property
+    def searcher(self) -> Searcher:
+        variance = self.variance if self.criterion == "cp" else 1.0
+        if np.isnan(variance):
+            raise DataError("criterion='cp' needs the full model's variance, and it has no residual degrees of freedom")
+        criterion = Criterion(self.criterion, self.candidates, variance)
+        return Searcher(Leaders(criterion, min(self.max_size, len(self.space.keep))))
+
+    @cached_property
     def chosen(self) -> np.ndarray:
         return self._search(True).winner
 
@@ -97,12 +105,7 @@ class Record:
 
     @host_arithmetic()
     def _search(self, winner_only: bool) -> Leaders:
-        variance = self.variance if self.criterion == "cp" else 1.0
-        if np.isnan(variance):
-            raise DataError("criterion='cp' needs the full model's variance, and it has no residual degrees of freedom")
-        criterion = Criterion(self.criterion, self.candidates, variance)
-        leaders = Leaders(criterion, min(self.max_size, len(self.space.keep)), winner_only)
-        search(leaders, self.max_seconds)
+        leaders = self.searcher.run(winner_only, self.max_seconds)
         if np.isinf(leaders.scores).all():
             raise (ConvergenceError if leaders.failures else DataError)(
                 "no model can be scored: each fails to converge or has no residual degrees of freedom"

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstat.errors import Status
 from jaxstat.selection.candidates import join, take
-from jaxstat.selection.criteria import Criterion
+from jaxstat.selection.leaders import Leaders
 from jaxstat.selection.space import Fits
+from jaxstat.selection.sums import SumBounds
 
 
 class Nodes(NamedTuple):
@@ -16,58 +16,6 @@ class Nodes(NamedTuple):
     sets: np.ndarray
     free: np.ndarray
     fits: Fits
-
-
-class Leaders:
-    """The best model so far of each size. With `winner_only`, a model must beat those of all sizes."""
-
-    def __init__(self, criterion: Criterion, max_size: int, winner_only: bool) -> None:
-        self.criterion, self.max_size, self.winner_only = criterion, max_size, winner_only
-        count = len(criterion.candidates.terms.names)
-        self.scores, self.sets = np.full(count + 1, np.inf), np.zeros((count + 1, count), bool)
-        self.tie = float(criterion.tie(0))
-        self.failures: list[np.ndarray] = []
-        self._limits: dict[int, np.ndarray] = {}
-
-    @property
-    def winner(self) -> np.ndarray:
-        """Of models that tie, the smallest."""
-        return self.sets[np.argmax(self.scores <= self.scores.min() + self.tie)]
-
-    def bars(self) -> np.ndarray:
-        """The score that a model of each size must not exceed."""
-        bars = np.full_like(self.scores, self.scores.min()) if self.winner_only else self.scores
-        least = not self.criterion.candidates.terms.intercept
-        sizes = np.arange(len(bars))
-        return np.where((sizes >= least) & (sizes <= self.max_size), np.minimum(bars + self.tie, 1e300), -np.inf)
-
-    def offer(self, sets: np.ndarray, fits: Fits) -> None:
-        sizes, scores, candidates = sets.sum(1), self.criterion(fits, 0), self.criterion.candidates
-        bars = self.bars()[sizes]
-        self.failures += list(sets[(fits.status >= Status.NOT_CONVERGED.value) & (bars > -np.inf)])
-        hopeful = np.flatnonzero(scores <= bars)
-        if not len(hopeful):
-            return
-        if fits.cov is not None:
-            trust = fits.trust[hopeful]
-            rough = hopeful[(trust > 0) & ((1 - trust) * candidates.nobs[0] > self.tie / 8)]
-            if len(rough):
-                scores[rough] = self.criterion(candidates.fit(0 * rough, sets[rough]), 0)
-        for i in hopeful[np.argsort(scores[hopeful])]:
-            size = sizes[i]
-            gain = self.scores[size] - scores[i]
-            if gain > self.tie or (gain >= -self.tie and sets[i].tobytes() > self.sets[size].tobytes()):
-                self.scores[size], self.sets[size] = min(scores[i], self.scores[size]), sets[i]
-                self._limits = {}
-
-    def limits(self, extra: int) -> np.ndarray:
-        """At `[low, high]`: the most that a measure can be, for a size in that range with `extra` more columns."""
-        if extra not in self._limits:
-            sizes = np.arange(len(self.scores))
-            rank = np.maximum(sizes + extra + self.criterion.candidates.terms.intercept, 0)
-            room = self.bars() - self.criterion.penalty(rank, 0)
-            self._limits[extra] = np.maximum.accumulate(np.where(sizes >= sizes[:, None], room, -np.inf), 1)
-        return self._limits[extra]
 
 
 class Tree:
@@ -97,22 +45,22 @@ class Tree:
         droppable = free & ~terms.needed_by(sets) if terms.margins is not None else free
         costs, least = self._costs(fits)
         order = np.where(droppable, -costs, 1).argsort(1)
-        member, place = np.nonzero(position < droppable.sum(1)[:, None])
+        size, count, wide = sets.sum(1), free.sum(1), terms.widths - 1
+        # The kept terms' columns beyond one each, less those that are aliased.
+        extra = (fits.rank - terms.intercept - size - (free @ wide if wide.any() else 0)).astype(int)
+        hopeful = position < droppable.sum(1)[:, None]
+        sums = None if fits.ceiling is None else SumBounds(self.leaders, fits, extra)
+        if sums is not None:
+            hopeful &= sums.by_place(order, free, size, count)
+        member, place = np.nonzero(hopeful)
         term = order[member, place]
 
         if fits.cov is None:
             floor = self.criterion.measure(fits.loss, 0)[member]
         else:
             floor = self.criterion.measure(fits.loss[member] + fits.trust[member] * least[member, term], 0)
-        size = sets.sum(1)
-        low, high = (size - free.sum(1))[member] + place, size[member] - 1
-        # The kept terms' columns beyond one each, less those that are aliased.
-        extra = (fits.rank - terms.intercept - size).astype(int)
-        if terms.widths.max() == 1:
-            extra = extra[member]
-        else:
-            wide = terms.widths - 1
-            extra = (extra - free @ wide)[member] + wide[order].cumsum(1)[member, place] - wide[term]
+        low, high = (size - count)[member] + place, size[member] - 1
+        extra = extra[member] + (wide[order].cumsum(1)[member, place] - wide[term] if wide.any() else 0)
         live = np.empty(len(member), bool)
         for value in range(extra.min(initial=0), extra.max(initial=0) + 1):
             if (at := extra == value).any():
@@ -126,6 +74,9 @@ class Tree:
         if terms.margins is not None:
             later = later | (free & ~droppable)[member]
             later &= ~terms.needed_by(self.candidates.toggled(sets, member, term) & ~later)
+        if sums is not None and len(member):
+            live = sums.by_child(member, term, self.candidates.toggled(sets, member, term) & ~later, later)
+            member, term, later = member[live], term[live], later[live]
         return member, term, later
 
     def expand(self, nodes: Nodes, most: int) -> list[Nodes]:
