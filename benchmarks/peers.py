@@ -258,3 +258,25 @@ def numpy_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
         return (np.array(draws),)
 
     return call
+
+
+def statsmodels_diagnostics(X: np.ndarray, y: np.ndarray) -> Call:
+    from statsmodels.regression.linear_model import OLS
+
+    Z = with_ones(X)
+
+    def call() -> tuple[np.ndarray, ...]:
+        influence = OLS(y, Z, hasconst=True).fit().get_influence()
+        return influence.hat_matrix_diag, influence.resid_studentized_internal, influence.cooks_distance[0]
+
+    return call
+
+
+def statsmodels_manova(formula: str, frame: Any) -> Call:
+    from statsmodels.multivariate.manova import MANOVA
+
+    def call() -> list[float]:
+        tests = MANOVA.from_formula(formula, frame).mv_test(skip_intercept_test=True).results
+        return [float(test["stat"].loc["Wilks' lambda", "Value"]) for test in tests.values()]
+
+    return call

@@ -7,13 +7,17 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from jaxstat import datasets
+from jaxstat import datasets, plot
+from jaxstat.comparison.anova import anova
+from jaxstat.comparison.compare import Manova, compare
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families import Family
 from jaxstat.inference.estimate import Test
 from jaxstat.inference.multiple import adjust
 from jaxstat.models.general import mle
-from jaxstat.models.regression import glm, lm
+from jaxstat.models.multiple import mlm
+from jaxstat.models.predictor import LinearPredictor, linear_predictor
+from jaxstat.models.regression import glm, lm, quantreg
 from jaxstat.resampling.bootstrap import bootstrap
 from jaxstat.resampling.result import Bootstrap
 from jaxstat.resampling.searches import SelectionBootstrap
@@ -23,6 +27,9 @@ from jaxstat.results.general import MLEFit
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.inference import Estimates
 from jaxstat.results.linear import LinearFit
+from jaxstat.results.multiple import MultivariateFit
+from jaxstat.results.quantile import QuantileFit
+from jaxstat.results.region import Region
 from jaxstat.selection.screen import Screen, screen
 from jaxstat.selection.stepwise import Stepwise, stepwise
 from jaxstat.selection.subsets import Subsets, best_subsets
@@ -40,7 +47,12 @@ __all__ = [
     "FitWarning",
     "GLMFit",
     "LinearFit",
+    "LinearPredictor",
     "MLEFit",
+    "Manova",
+    "MultivariateFit",
+    "QuantileFit",
+    "Region",
     "Screen",
     "SelectionBootstrap",
     "Status",
@@ -48,13 +60,19 @@ __all__ = [
     "Subsets",
     "Test",
     "adjust",
+    "anova",
     "best_subsets",
     "bootstrap",
+    "compare",
     "cross_validate",
     "datasets",
     "glm",
+    "linear_predictor",
     "lm",
     "mle",
+    "mlm",
+    "plot",
+    "quantreg",
     "screen",
     "stepwise",
 ]

@@ -3,18 +3,20 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from formulaic import ModelSpec
+from formulaic import ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.types import Factor
 
+from jaxstat.data.columns import Column
 from jaxstat.data.expressions import read_expression
-from jaxstat.data.formula import Side
+from jaxstat.data.formula import Side, parse
 from jaxstat.data.frames import Frame
 from jaxstat.data.limits import check_design_size
 from jaxstat.data.materialize import Materializer, check_levels
@@ -46,6 +48,16 @@ class Coding:
     """The terms that are dates or durations."""
     times: tuple[str, ...]
     """The columns that are."""
+
+    def factor_of(self, name: str) -> str | None:
+        """The factor, `g` or `C(g, ...)`, whose levels are this column's values."""
+        spellings = (f"C({name})", f"C({name},", f"C(`{name}`")
+        factors = () if self.spec is None else self.spec.encoder_state.items()
+        coded = (expr for expr, (_, state) in factors if "categories" in state)
+        return next((expr for expr in coded if expr == name or expr.startswith(spellings)), None)
+
+    def is_factor(self, column: Column) -> bool:
+        return self.factor_of(column.name) is not None or column.is_categorical or column.values.dtype.kind == "b"
 
     def design(self, frame: Frame) -> np.ndarray:
         """`(n, q)`, without the intercept's column. A row with a missing value is NaN."""
@@ -91,6 +103,16 @@ def learn_coding(
     return coding, design
 
 
+def recode(coding: Coding, frame: Frame, terms: list[Any], usable: np.ndarray, sum_coded: bool) -> list[np.ndarray]:
+    """Each term's columns in a model of these `terms` alone. Transforms keep what they learnt, and factors do not."""
+    assert coding.spec is not None
+    formula = SimpleFormula([*list(parse("1", [])[1].terms) * coding.intercept, *terms])
+    source = ModelSpec(formula, transform_state=deepcopy(coding.spec.transform_state))
+    complete = _complete(frame, coding.columns, usable)
+    matrix, spec, _ = _materialize(source, frame, coding.columns, coding.context, complete, sum_coded)
+    return [matrix[spec.term_indices[term]].T for term in terms]
+
+
 def check_rowwise(coding: Coding, frame: Frame, design: np.ndarray, rows: np.ndarray | None) -> None:
     """Refuse to code new rows if a term gives the fit's own `rows` other values when they stand alone."""
     assert coding.spec is not None
@@ -131,10 +153,15 @@ def _complete(frame: Frame, columns: tuple[str, ...], usable: np.ndarray | None)
 
 
 def _materialize(
-    source: Any, frame: Frame, columns: tuple[str, ...], context: Mapping[str, Any], complete: np.ndarray
+    source: Any,
+    frame: Frame,
+    columns: tuple[str, ...],
+    context: Mapping[str, Any],
+    complete: np.ndarray,
+    sum_coded: bool = False,
 ) -> tuple[np.ndarray, ModelSpec, tuple[str, ...]]:
     fitted = source if isinstance(source, ModelSpec) else None
-    materializer = Materializer([frame[name] for name in columns], np.flatnonzero(complete), context, fitted)
+    materializer = Materializer([frame[name] for name in columns], np.flatnonzero(complete), context, fitted, sum_coded)
     faults: list[str] = []
     try:
         with (

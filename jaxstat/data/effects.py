@@ -29,15 +29,15 @@ def design_changes(coding: Coding, part: Frame) -> Iterator[Change]:
 
     for name in coding.columns:
         column = part[name]
-        spellings = (f"C({name})", f"C({name},", f"C(`{name}`")
-        factors = {
-            expr: state["categories"] for expr, (_, state) in coding.spec.encoder_state.items() if "categories" in state
-        }
-        expr = next((expr for expr in factors if expr == name or expr.startswith(spellings)), None)
-        if expr is None and not column.is_categorical and column.values.dtype.kind != "b":
+        expr = coding.factor_of(name)
+        if not coding.is_factor(column):
             yield Change(name, _derivative(design, column))
             continue
-        levels = list(factors[expr]) if expr is not None else pd.factorize(column.values, sort=True)[1].tolist()
+        levels = (
+            list(coding.spec.encoder_state[expr][1]["categories"])
+            if expr is not None
+            else pd.factorize(column.values, sort=True)[1].tolist()
+        )
         titles = [name if expr is None and level is True else f"{expr or name}[T.{level}]" for level in levels]
         unnamed = [i for i, title in enumerate(titles) if title not in coding.names]
         base = unnamed[0] if len(unnamed) == 1 else 0

@@ -70,8 +70,12 @@ def read_inputs(
     options: dict[str, Any],
     binary: bool,
     scope: Mapping[str, Any],
+    several: bool = False,
 ) -> Inputs:
-    """`options` holds the row options and `by` that were given. `binary` allows a two-valued text response."""
+    """`options` holds the row options and `by` that were given. `binary` allows a two-valued text response.
+
+    A formula's responses are a batch, unless they are `several` of one model: a row must then have them all.
+    """
     is_formula = isinstance(design, str)
     if second is not None:
         if (data if is_formula else y) is not None:
@@ -93,7 +97,7 @@ def read_inputs(
 
     if is_formula:
         assert frame is not None
-        X, response, labels = _from_formula(design, frame, y, named, fields, binary, scope)
+        X, response, labels = _from_formula(design, frame, y, named, fields, binary, scope, several)
     else:
         response, labels = _given_response(y, binary)
         X, labels = _given_design(design, frame, intercept, named, labels)
@@ -111,10 +115,10 @@ def read_inputs(
         check_rows(values, option, n)
     if "cluster" in fields and (is_traced(fields["cluster"]) or np.isnan(fields["cluster"]).any()):
         response = response + 0 * fields["cluster"]
-    problem = align_batches(Problem(X, response, **fields))
+    problem = Problem(X, response, **fields) if several else align_batches(Problem(X, response, **fields))
     groups = _read_groups(options["by"], frame, problem) if "by" in options else None
     check_alignment(frame, {"X": None if frame is not None else design, "y": y, **options})
-    if labels.members is not None and len(labels.members) != problem.size:
+    if labels.members is not None and not several and len(labels.members) != problem.size:
         labels = labels._replace(members=None)
     labels = labels._replace(options=named) if named else labels
     on_device = namespace(design, y, *options.values()) is not np
@@ -152,6 +156,7 @@ def _from_formula(
     fields: dict[str, Array],
     binary: bool,
     scope: Mapping[str, Any],
+    several: bool,
 ) -> tuple[Array, Array, Labels]:
     from jaxstat.data.coding import learn_coding, no_rows_error
     from jaxstat.data.formula import parse
@@ -167,6 +172,8 @@ def _from_formula(
         else _given_response(y, binary)
     )
     right.resolve(frame, scope)
+    if several and response.ndim > 1:
+        response = np.where(np.isnan(response).any(0), np.nan, response)
     if len(frame) == 0:
         raise DataError("there are no rows to fit")
     usable = np.ones(len(frame), bool)

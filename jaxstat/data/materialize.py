@@ -13,6 +13,7 @@ from formulaic import FactorValues, ModelSpec
 from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
+from formulaic.transforms.contrasts import SumContrasts
 from formulaic.utils.cast import as_columns
 from formulaic.utils.layered_mapping import LayeredMapping
 from formulaic.utils.stateful_transforms import stateful_eval
@@ -31,8 +32,14 @@ class Materializer(PandasMaterializer):
 
     @override
     def __init__(
-        self, columns: Sequence[Column], positions: np.ndarray, context: Mapping[str, Any], fitted: ModelSpec | None
+        self,
+        columns: Sequence[Column],
+        positions: np.ndarray,
+        context: Mapping[str, Any],
+        fitted: ModelSpec | None,
+        sum_coded: bool = False,
     ) -> None:
+        self.sum_coded = sum_coded
         self.columns = {column.name: column for column in columns}
         self.fitted = fitted
         self.absent = np.zeros(len(positions), bool)
@@ -96,6 +103,8 @@ class Materializer(PandasMaterializer):
             raise DataError(f"'{expr}' was numeric in the fit, but holds text or categories here")
         if declared or raw.dtype.kind == "O" or kind is Factor.Kind.CATEGORICAL:
             factor = pd.Series(self._categorical(expr, raw, state.get("categories")), copy=False)
+            if self.sum_coded:
+                return TRANSFORMS["C"](factor, SumContrasts())
             return FactorValues(factor, metadata=metadata) if declared else factor
         if raw.dtype.kind in "mM":
             self.uses_days.append(expr)

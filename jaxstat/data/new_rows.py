@@ -50,6 +50,22 @@ def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bo
     return NewRows(X, offset, None if groups is None else _group_codes(by, frame, groups, n))
 
 
+def read_new_weights(new: Any, given: Any, own: Array, labels: Labels, n: int) -> Array:
+    """The precisions of new observations. `own` is the fit's weights, which serve for its own rows."""
+    if given is None and (own is None or new is None):
+        return np.ones(n) if own is None else own
+    frame, named = None if new is None else open_frame(new), dict(labels.options).get("weights")
+    if given is None and (frame is None or named is None or named not in frame):
+        raise DataError("the fit had weights=, so pass weights= for the new observations too")
+    check_alignment(frame, {"weights": given})
+    weights = row_option(named if given is None else given, "weights", frame)
+    weights = namespace(weights).broadcast_to(weights, (n,)) if weights.ndim == 0 else weights
+    check_rows(weights, "weights", n)
+    if not is_traced(weights) and (weights < 0).any():
+        raise DataError("weights must be zero or more")
+    return weights
+
+
 def _refuse_infinite(values: Array, title: Any) -> None:
     if not is_traced(values) and np.isinf(values).any():
         *_, row, column = np.argwhere(np.isinf(values))[0]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from formulaic import SimpleFormula
 
-from jaxstat.data.coding import Coding, learn_coding
+from jaxstat.data.coding import Coding, learn_coding, recode
 from jaxstat.data.formula import parse, side_of
-from jaxstat.data.inputs import Inputs, weightless_rows
+from jaxstat.data.inputs import Inputs, Labels, weightless_rows
+from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError
 
 
@@ -62,13 +63,23 @@ class Terms(NamedTuple):
         raise DataError(f"keep names {name!r}, which is not a term; the terms include {', '.join(map(repr, near))}")
 
 
-def read_terms(inputs: Inputs) -> tuple[Terms, np.ndarray]:
-    """The terms, and a design in which the columns of any set of them span that set's own model."""
-    labels, X = inputs.labels, inputs.problem.X
-    if X.shape[1] == 0 and not _formula_terms(labels.coding):
-        raise DataError("the model has no terms to choose among")
+def terms_of_fit(labels: Labels, problem: Problem, frame: Any, rows: Any, sum_coded: bool) -> tuple[Terms, np.ndarray]:
+    """`read_terms`, for a fit to some `rows` of a frame, or to all."""
+    if rows is not None and labels.coding is not None:
+        frame = frame.rows(rows, labels.coding.columns)
+    return read_terms(labels, problem, frame, sum_coded)
+
+
+def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = False) -> tuple[Terms, np.ndarray]:
+    """The terms, and a design in which the columns of any set of them that has its margins span that set's own model.
+
+    If `sum_coded`, it is the whole model's design with sum-to-zero contrasts.
+    """
+    X = problem.X
+    if X.shape[-1] == 0 and not _formula_terms(labels.coding):
+        raise DataError("the model has no terms but the intercept")
     if labels.coding is None or labels.coding.spec is None:
-        return Terms(labels.names[labels.intercept :], np.ones(X.shape[1], int), labels.intercept, None), X
+        return Terms(labels.names[labels.intercept :], np.ones(X.shape[-1], int), labels.intercept, None), X
     spec, terms = labels.coding.spec, _formula_terms(labels.coding)
     factors = [{factor.expr for factor in term.factors} for term in terms]
     margins = np.array([[low < high for low in factors] for high in factors], np.float32)
@@ -79,11 +90,15 @@ def read_terms(inputs: Inputs) -> tuple[Terms, np.ndarray]:
 
     # A term whose margin is not in the formula takes in that margin's columns, and other terms then lack them.
     parts = (part for entry in spec.structure or () for scoped in entry.scoped_terms for part in scoped.factors)
-    if any(not part.reduced and is_factor(part.factor.expr) for part in parts):
+    usable = np.ones(len(X), bool)
+    for name, values in problem.vectors.items():
+        usable &= np.atleast_2d(values > 0 if name in ("weights", "trials") else ~np.isnan(values)).any(0)
+    if sum_coded:
+        blocks = recode(labels.coding, frame, terms, usable, True)
+    elif any(not part.reduced and is_factor(part.factor.expr) for part in parts):
         for i in (i for i, own in enumerate(factors) if any(map(is_factor, own))):
-            coding, design = _learn(inputs, [terms[j] for j in (*np.flatnonzero(margins[i]), i)])
-            assert coding.spec is not None
-            blocks[i] = design[:, np.array(coding.spec.term_indices[terms[i]], int) - labels.intercept]
+            family = [terms[j] for j in (*np.flatnonzero(margins[i]), i)]
+            blocks[i] = recode(labels.coding, frame, family, usable, False)[-1]
     # A factor with one level has no column, and counts as aliased.
     blocks = [block if block.shape[1] else np.zeros((len(X), 1)) for block in blocks]
     widths = np.array([block.shape[1] for block in blocks])

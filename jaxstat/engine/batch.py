@@ -22,6 +22,7 @@ from jaxstat.engine.kernels import (
 from jaxstat.engine.moments import Pilot, fit_moments
 from jaxstat.engine.packing import fill_out, pack, pad, to_device, unpack
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
+from jaxstat.engine.quantile import COMPILE_FROM, least_squares_of, quantile_batch
 from jaxstat.engine.quick import SharedDesign, fit_stacked, share_design
 from jaxstat.engine.single import fit_single
 from jaxstat.errors import Status
@@ -80,6 +81,12 @@ def gather(settings: Settings, members: list[Solution]) -> Solution:
 @host_arithmetic()
 def fit_batch(settings: Settings, members: Members) -> Solution:
     first = members.load(slice(0, 1))
+    if settings.quantile:
+        plain, near = least_squares_of(settings), members.reweighted and first.start is not None
+        pilot = fit_single(plain, first._replace(freq=None), False) if near else None
+        small = members.size * first.X.shape[-2] < COMPILE_FROM
+        solution = fit_batch(plain, members._replace(compiled=members.compiled and not small))
+        return quantile_batch(settings, members.load, solution, pilot, members.compiled)
     n, q = first.X.shape[-2:]
     p = q + settings.intercept
     results = Results(settings, members.size, p)

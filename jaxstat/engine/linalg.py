@@ -79,6 +79,43 @@ def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
 _eigh = sequential_vmap(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 
+def singular(matrix: Array) -> tuple[Array, Array]:
+    """Each finite matrix's singular values, largest first, and its left vectors as columns."""
+    if isinstance(matrix, np.ndarray):
+        return np.linalg.svd(matrix, full_matrices=False)[1::-1]
+    return jnp.vectorize(_svd, signature="(m,n)->(k),(m,k)")(matrix)
+
+
+def _svd(matrix: Array) -> tuple[Array, ...]:
+    return tuple(jnp.linalg.svd(matrix, full_matrices=False)[1::-1])
+
+
+def orient(vectors: Array) -> Array:
+    """Each column with its largest entry positive; of entries that tie within rounding, the first."""
+    xp, size = namespace(vectors), abs(vectors)
+    near = size >= size.max(-2, keepdims=True) * (1 - float(np.finfo(vectors.dtype).eps) ** 0.5)
+    return vectors * xp.where(xp.take_along_axis(vectors, xp.argmax(near, -2)[..., None, :], -2) < 0, -1, 1)
+
+
+def balanced_root(matrix: Array, excused: Array = False) -> tuple[Array, Array, Array]:
+    """For covariances with any leading axes: their scales, `inverse_root` of their correlations, and the singular ones.
+
+    The singular and the `excused` get the identity, so that no NaN passes through a derivative.
+    """
+    xp, q = namespace(matrix), matrix.shape[-1]
+    variance = xp.diagonal(matrix, axis1=-2, axis2=-1)
+    lost = excused | ~((variance > 0).all(-1) & xp.isfinite(matrix).all((-2, -1)))
+    scale = xp.sqrt(xp.where(lost[..., None], 1, variance))
+
+    def factor(lost: Array) -> Array:
+        correlation = matrix / scale[..., None] / scale[..., None, :]
+        sound = xp.where(lost[..., None, None], xp.eye(q, dtype=matrix.dtype), correlation)
+        return inverse_root(sound.reshape(-1, q, q)).reshape(sound.shape)
+
+    lost = lost | ~((factor(lost) ** 2).sum((-2, -1)) < float(np.finfo(matrix.dtype).eps) ** -0.85)
+    return scale, factor(lost), lost
+
+
 def absolute_root(matrix: Array, floor: float) -> Array:
     """An inverse root as if every balanced eigenvalue were positive and at least `floor`."""
     xp = namespace(matrix)

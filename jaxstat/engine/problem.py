@@ -28,6 +28,8 @@ class Settings(NamedTuple):
     """Whether to factor the expected information as well as the observed."""
     covariance: bool = True
     """Whether anything but the coefficients is wanted."""
+    quantile: bool = False
+    """Whether a least-squares fit goes on to the regression quantile that `Problem.parameters` gives."""
 
 
 class Problem(NamedTuple):

@@ -9,6 +9,7 @@ from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
 from jaxstat.engine.packing import pack, unpack
 from jaxstat.engine.problem import Problem, Settings, Solution, unfitted
+from jaxstat.engine.quantile import least_squares_of, quantile_single
 from jaxstat.engine.quick import fit_stacked
 from jaxstat.engine.tall import TALL_ELEMENTS, fit_tall
 from jaxstat.errors import Status
@@ -16,6 +17,8 @@ from jaxstat.errors import Status
 
 def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
     """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
+    if settings.quantile:
+        return quantile_single(settings, problem, fit_single(least_squares_of(settings), problem, False))
     n, q = problem.X.shape
     solution = None
     if repeated and not settings.firth and n * (q + 4) <= TALL_ELEMENTS:

@@ -4,6 +4,7 @@ from jaxstat.backend import is_traced
 from jaxstat.engine.batch import Members, fit_batch
 from jaxstat.engine.groups import Groups, fit_groups
 from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.quantile import least_squares_of, quantile_traced
 from jaxstat.engine.single import fit_single
 from jaxstat.engine.traced import fit_traced
 
@@ -11,6 +12,8 @@ from jaxstat.engine.traced import fit_traced
 def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *, repeated: bool = False) -> Solution:
     """Fit NumPy or traced arrays. `repeated` says that their shape is likely to come again."""
     problem = problem.for_engine()
+    if is_traced(*problem) and settings.quantile:
+        return quantile_traced(settings, problem, fit_traced(least_squares_of(settings), problem))
     if is_traced(*problem):
         return fit_traced(settings, problem)
     if groups is not None:

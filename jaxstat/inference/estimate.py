@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.engine.linalg import inverse_root, matvec, vecmat
+from jaxstat.engine.linalg import balanced_root, matvec, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.distributions import f_critical, f_tail
@@ -48,7 +48,13 @@ class Estimate(NamedTuple):
 
     def cov(self) -> Array:
         missing = None if self.no_error is None else self.no_error[..., None] | self.no_error[..., None, :]
-        return withhold(self._weighted_root() @ self.root.mT, missing)
+        return withhold(self.finite_cov(), missing)
+
+    def finite_cov(self) -> Array:
+        return self._weighted_root() @ self.root.mT
+
+    def lacks_any(self) -> Array:
+        return False if self.no_error is None else self.no_error.any(-1)
 
     def stat(self) -> Array:
         return withhold(self.value / self._error(), self.no_error)
@@ -57,18 +63,20 @@ class Estimate(NamedTuple):
         return withhold(f_tail((self.value / self._error()) ** 2, 1, self._denominator()[..., None]), self.no_error)
 
     def limits(self, level: float, method: str) -> Array:
-        check_level(level)
-        check_choice("method", method, ("wald", "bonferroni", "scheffe"))
         xp = namespace(self.value, level)
-        if method == "scheffe":
-            multiple = self.dimension() * f_critical(1 - level, self.dimension(), self._denominator())
-        else:
-            multiple = f_critical(
-                (1 - level) / (self._count() if method == "bonferroni" else 1), 1, self._denominator()
-            )
-        half = xp.sqrt(multiple).astype(self.value.dtype)[..., None] * self._error()
+        half = self.multiple(level, method, self._count(), self.dimension())[..., None] * self._error()
         missing = None if self.no_error is None else self.no_error[..., None]
         return withhold(xp.stack([self.value - half, self.value + half], axis=-1), missing)
+
+    def multiple(self, level: float, method: str, count: Array, dimension: Array) -> Array:
+        """Limits' half-width in standard errors: for one, for `count` of them, or for all in `dimension` directions."""
+        check_level(level)
+        check_choice("method", method, ("wald", "bonferroni", "scheffe"))
+        if method == "scheffe":
+            square = dimension * f_critical(1 - level, dimension, self._denominator())
+        else:
+            square = f_critical((1 - level) / (count if method == "bonferroni" else 1), 1, self._denominator())
+        return namespace(square).sqrt(square).astype(self.value.dtype)
 
     def dimension(self) -> Array:
         return self._count() if self.span is None else self.span
@@ -93,19 +101,10 @@ class Estimate(NamedTuple):
         xp, q = namespace(self.value, value), self.value.shape[-1]
         if alternative != "two-sided" and q != 1:
             raise DataError(f"alternative={alternative!r} needs a hypothesis of one row, and this has {q}")
-        error = self._error()
-        missing = ~(error > 0).all(-1) | (False if self.no_error is None else self.no_error.any(-1))
-        error = xp.where(missing[..., None], 1, error)
-        distance = (self.value - value) / error
-        correlation = self._weighted_root() @ self.root.mT / error[..., None] / error[..., None, :]
-
-        def factor(singular: Array) -> Array:
-            matrix = xp.where(singular[..., None, None], xp.eye(q, dtype=error.dtype), correlation)
-            return inverse_root(matrix.reshape(-1, q, q)).reshape(matrix.shape)
-
         # Few clusters make a sandwich covariance singular.
-        missing = missing | ~((factor(missing) ** 2).sum((-2, -1)) < float(np.finfo(error.dtype).eps) ** -0.85)
-        square = (vecmat(distance, factor(missing)) ** 2).sum(-1)
+        error, root, missing = balanced_root(self.finite_cov(), self.lacks_any())
+        distance = (self.value - value) / error
+        square = (vecmat(distance, root) ** 2).sum(-1)
         pvalue = f_tail(square / q, q, self._denominator())
         if alternative != "two-sided":
             pvalue = xp.where((distance[..., 0] > 0) == (alternative == "greater"), pvalue / 2, 1 - pvalue / 2)

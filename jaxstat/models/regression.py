@@ -1,4 +1,4 @@
-"""`lm` and `glm`."""
+"""`lm`, `quantreg` and `glm`."""
 
 import sys
 from collections import ChainMap
@@ -19,6 +19,7 @@ from jaxstat.models.fitting import fit_model
 from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.linear import LinearFit
+from jaxstat.results.quantile import QuantileFit
 
 _COVARIANCES = ("observed", "expected", *SANDWICHES)
 
@@ -72,6 +73,38 @@ def lm(
     inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *read_stopping(None, 1, dtype))
     return fit_model(LinearFit, settings, inputs, sandwich)
+
+
+def quantreg(
+    design: Any,
+    source: Any = None,
+    /,
+    *,
+    quantile: Any = 0.5,
+    data: Any = None,
+    y: Any = None,
+    intercept: bool | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    offset: Any = None,
+    by: Any = None,
+    cluster: Any = None,
+    dtype: Any = None,
+) -> QuantileFit:
+    """Fit a regression quantile, by default least absolute deviations: `quantreg(formula, frame)` or `(X, y)`.
+
+    `quantile` lies between 0 and 1; several make a batch. `weights` multiply the objective's terms. The other
+    arguments are those of `glm`.
+    """
+    dtype, tau = read_dtype(dtype), _per_member(quantile, "quantile", True)
+    if not is_traced(tau) and not (tau < 1).all():
+        raise DataError(f"quantile must lie between 0 and 1, such as 0.5; got {quantile!r}")
+    options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
+    inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
+    stopping = read_stopping(None, 1, dtype)
+    settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *stopping, quantile=True)
+    tau = namespace(tau).where((tau > 0) & (tau < 1), tau, np.nan).astype(dtype)
+    return fit_model(QuantileFit, settings, inputs, "kernel", parameters=tau)
 
 
 def glm(

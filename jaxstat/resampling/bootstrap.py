@@ -13,7 +13,7 @@ from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
 from jaxstat.resampling.draws import settle_seed
 from jaxstat.resampling.replicates import Statistic, as_floats, replicate
 from jaxstat.resampling.result import Bootstrap, Resampling
-from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, row_labels, rows_in_use
+from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, row_labels
 from jaxstat.resampling.searches import Searches, repeat_search
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
 from jaxstat.results.base import DEVICE, TRACED, Deferred, to_device
@@ -51,7 +51,7 @@ def bootstrap(
     on_device, fit = fit._place == DEVICE, fit._on_host
     estimate = fit.coef if statistic is None else as_floats(statistic(fit))
     with host_arithmetic():
-        used, own = rows_in_use(fit), fit._data.cluster
+        used, own = fit._rows_in_use, fit._data.cluster
         cluster = own if cluster is None else _labels(fit, cluster, "cluster", used)
         strata = None if strata is None else _labels(fit, strata, "strata", used)
         units = Units.of(
@@ -101,6 +101,8 @@ def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")
     check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
+    if isinstance(fit, Fit) and fit._static.settings.quantile and kind not in ("pairs", "bayesian"):
+        raise DataError("a quantile regression is resampled with kind='pairs' or 'bayesian'")
     if kind == "parametric" and not isinstance(fit, Fit):
         raise DataError("kind='parametric' needs a sampler, and an mle fit has none; use 'pairs' or 'bayesian'")
     if kind in ("residual", "wild") and not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares):

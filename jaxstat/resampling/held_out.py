@@ -32,7 +32,7 @@ def held_out_loss(fit: ModelFit, used: np.ndarray, folds: Folds, freq: np.ndarra
     """For one occurrence of each entry; and each fold's status. Rows are counted among those `used`."""
     loss, status = np.full(len(folds.row), np.nan), np.full(folds.size, int(fit.status), np.int32)
     waiting = np.arange(folds.size)
-    if isinstance(fit, Fit) and fit._static.settings.family.is_least_squares:
+    if isinstance(fit, Fit) and fit._static.settings.family.is_least_squares and not fit._static.settings.quantile:
         data = fit._data if used.all() else fit._data.rows(np.flatnonzero(used))
         loss = _by_downdating(fit, data.astype(fit._static.settings.dtype), folds)
         waiting = np.unique(folds.fold[np.isnan(loss)])
@@ -118,6 +118,8 @@ def _loss(fit: Fit, rows: Problem, eta: np.ndarray, extra: Array) -> np.ndarray:
     settings = fit._static.settings
     own = at_estimate(Block(rows.astype(settings.dtype), fit._solution, ()), settings).rows
     family, y, eta = own.family(settings.family, extra), own.y[:, None], eta[:, None]
+    if settings.quantile:
+        return own.weight * ((y - eta) * (own.parameters - (y < eta)))[:, 0]
     known = np.where(np.isnan(eta), family.harmless_eta, eta)
     loss = unit_loss(family, known, y) if family.is_custom else family.deviance(known, y)
     # A mean at or beyond the edge of its range, with a response that is not there, is an impossible event.

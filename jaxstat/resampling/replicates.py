@@ -61,7 +61,9 @@ def rounds(fit: ModelFit, count: int) -> list[slice]:
 def fit_regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool, compiled: bool = True) -> Any:
     settings, data = fit._static.settings, scheme.compact()
     # Where there may be several maxima, the replicates look for the fit's.
-    if not settings.family.is_concave and not settings.family.is_bounded and fit.status == Status.OK:
+    if settings.quantile:
+        data = data._replace(start=recentre(fit._solution.coef, -fit._solution.shift))
+    elif not settings.family.is_concave and not settings.family.is_bounded and fit.status == Status.OK:
         data = data._replace(start=fit.coef)
     elif settings.family.is_concave:
         data = data._replace(start=None)

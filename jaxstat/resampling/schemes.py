@@ -54,10 +54,6 @@ class Scheme(NamedTuple):
         )
 
 
-def rows_in_use(fit: ModelFit) -> np.ndarray:
-    return _at_estimate(fit, fit._data).used if isinstance(fit, Fit) else fit._data.counts()[2] > 0
-
-
 def row_labels(fit: ModelFit, given: Any, name: str, n: int) -> np.ndarray:
     """Codes for the fit's `n` rows, from labels or a column's name. NaN where one is missing."""
     origin = fit._static.origin
@@ -135,7 +131,7 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
 
 
 def _new_responses(fit: Fit, every_repeat: bool) -> Scheme:
-    data, used, source = fit._data, rows_in_use(fit), None
+    data, used, source = fit._data, fit._rows_in_use, None
     if data.freq is not None and every_repeat:
         if (data.freq[used] % 1).any():
             raise DataError("this kind of bootstrap draws each repeat of a row, so freq must be whole")

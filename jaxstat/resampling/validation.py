@@ -12,7 +12,7 @@ from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.resampling.draws import settle_seed
 from jaxstat.resampling.folds import Folds
 from jaxstat.resampling.held_out import held_out_loss
-from jaxstat.resampling.schemes import row_labels, rows_in_use
+from jaxstat.resampling.schemes import row_labels
 from jaxstat.results.base import DEVICE, TRACED, Result, to_device
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, number, status_counts
@@ -67,7 +67,7 @@ def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "Cros
 
 def _validate(fit: ModelFit, plan: Any, entropy: tuple[int, ...], in_batch: bool) -> tuple[Array, ...]:
     """`plan` is a count, labels, or None to leave one out."""
-    used = rows_in_use(fit)
+    used = fit._rows_in_use
     row_loss, fold = np.full(len(used), np.nan), np.full(len(used), -1)
     if fit.status >= Status.NOT_CONVERGED:
         return np.nan, np.nan, row_loss, fold, np.array([fit.status], np.int32)

@@ -61,6 +61,7 @@ class MLEFit(ModelFit):
     _arrays: tuple[Maximum, Sample]
 
     fitted, residuals, predict, marginal_effects = map(_lacking, ("fitted", "residuals", "predict", "marginal_effects"))
+    interval, leverage, cooks_distance, vif = map(_lacking, ("interval", "leverage", "cooks_distance", "vif"))
 
     @property
     def names(self) -> list[str]:
@@ -80,6 +81,10 @@ class MLEFit(ModelFit):
     @property
     def params_se(self) -> Any:
         return self.unravel(self.se)
+
+    @property
+    def _rows_in_use(self) -> np.ndarray:
+        return self._data.counts()[2] > 0
 
     def _take(self, index: Any) -> Self:
         return jax.tree.map(lambda field: field[index], self)

@@ -1,5 +1,6 @@
 """Wald inference on any estimate: a fit's coefficients, a contrast, a function of them, marginal effects."""
 
+import difflib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.errors import DataError
+from jaxstat.errors import DataError, is_whole
 from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.inference.hypotheses import parse_rows
 from jaxstat.results.base import TRACED, Result, computed, derived
+from jaxstat.results.region import Region
 from jaxstat.results.report import describe, frame_of
 from jaxstat.results.tables import Summary
 
@@ -129,6 +131,27 @@ class Inference(Result):
         linear = self._combine(xp.where(lost[..., None], 0, jacobian))
         names = [f"delta[{i}]" for i in range(value.shape[-1])]
         return self._derive("Delta method", names, linear.at(xp.where(lost, 0, value), lost))
+
+    @computed
+    def region(self, names: Any = None, level: float = 0.95) -> Region:
+        """The joint confidence ellipsoid of some coefficients, by name or position; by default, of all."""
+        chosen = self._positions(names)
+        estimate = self._combine(np.eye(len(self.names), dtype=self._estimate.value.dtype)[chosen])
+        radius = estimate.multiple(level, "scheffe", 1, len(chosen))
+        titles = [self.names[i] for i in chosen]
+        return Region.of(titles, estimate.value, estimate.finite_cov(), radius, estimate.lacks_any())
+
+    def _positions(self, names: Any) -> list[int]:
+        known = self.names
+        wanted = range(len(known)) if names is None else [names] if np.ndim(names) == 0 else list(names)
+        for name in wanted:
+            if name not in known and not (is_whole(name, 0) and int(name) < len(known)):
+                near = difflib.get_close_matches(str(name), known, 3) or known[:8]
+                raise DataError(f"there is no coefficient {name!r}; the names include {', '.join(map(repr, near))}")
+        positions = [known.index(name) if isinstance(name, str) else int(name) for name in wanted]
+        if not positions or len(set(positions)) < len(positions):
+            raise DataError("names must list one or more coefficients, each once")
+        return positions
 
     def _rows(self, given: Any) -> tuple[Array, Array, list[str]]:
         names, dtype = self.names, self._estimate.value.dtype

@@ -1,10 +1,12 @@
 """The result of `lm`."""
 
 import jax
+import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.linalg import matvec, vecmat
+from jaxstat.engine.linalg import matvec, singular, vecmat
 from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.problem import recentre
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
@@ -12,7 +14,7 @@ from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import Block, at_estimate, finite_part
-from jaxstat.results.tables import count, number
+from jaxstat.results.tables import aligned, count, number
 
 
 class LinearFit(Fit):
@@ -72,6 +74,16 @@ class LinearFit(Fit):
             missing = missing | xp.isnan(stat)
         return Test(withhold(stat, missing)[()], (terms, self.df_resid), withhold(f_tail(stat, df1, df), missing)[()])
 
+    @derived
+    def condition_number(self) -> Array:
+        """The ratio of the weighted design's extreme singular values, in the columns' own units."""
+        solution = self._solution
+        values = singular(recentre(solution.root.mT, -solution.shift[..., None, :]))[0]
+        xp, aliased = namespace(values), self.rank < values.shape[-1]
+        failed = solution.status >= Status.NOT_CONVERGED
+        ratio = values[..., 0] / xp.where(aliased | failed, 1, values[..., -1])
+        return withhold(ratio, aliased | failed, xp.where(failed, xp.nan, xp.inf).astype(ratio.dtype))
+
     def _robust_f(self, df1: Array) -> Array:
         """The Wald form on the sandwich covariance, in coordinates where the design is orthonormal."""
         settings, solution, (matrix, undefined) = self._static.settings, self._solution, self._meat
@@ -109,10 +121,23 @@ class LinearFit(Fit):
     def _kind(self) -> str:
         return "Least squares"
 
+    def _variance_table(self) -> list[str]:
+        terms, constant = self.f_test.df[0], self._has_constant
+        sources = [
+            ("Regression", terms, self.ess),
+            ("Residual", self.df_resid, self.rss),
+            ("Total", self.nobs - constant, self.tss),
+        ]
+        cells = [
+            (name, count(df), number(total, 6), number(total / df if df > 0 else np.nan, 6))
+            for name, df, total in sources
+        ]
+        return ["", *aligned([("Source", "df", "Sum of squares", "Mean square"), *cells], 1), ""]
+
     def _statistics(self) -> list[str]:
         test, about = self.f_test, "" if self._has_constant else " (about zero: the model has no constant)"
         return [
-            f"Sums of squares: regression {number(self.ess)}, residual {number(self.rss)}, total {number(self.tss)}",
+            *self._variance_table(),
             f"Residual standard error {number(self.sigma)}; R-squared {number(self.r2, 4)}, "
             f"adjusted {number(self.adj_r2, 4)}{about}",
             f"F = {number(test.stat)} on ({count(test.df[0])}, {count(test.df[1])}) degrees of freedom, "

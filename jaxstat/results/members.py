@@ -156,6 +156,17 @@ class FitMembers(ModelFit):
             lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
         )
 
+    def _by_rows(self, function: Callable[[Self], Any], *shape: int) -> Any:
+        """`_by_parts`, for a function with a value of `shape` in each row. Groups' rows keep the input's order."""
+        groups = self._static.groups
+        if groups is None:
+            return self._by_parts(function)
+        values = np.full((len(groups.codes), *shape), np.nan, self._static.settings.dtype)
+        self._static.seal.check(self._unchecked_data)
+        for i, member in enumerate(type(self)(self._static._replace(seal=UNSEALED), self._arrays)):
+            values[groups.rows(i)] = function(member)  # type: ignore[arg-type]
+        return values
+
     @property
     def _codes(self) -> np.ndarray | None:
         return None if self._static.groups is None else self._static.groups.codes

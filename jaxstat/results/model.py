@@ -114,6 +114,11 @@ class ModelFit(Inference):
         if self._static.sandwich is not None:
             raise DataError("method='profile' trusts the likelihood, and a sandwich covariance says not to; use 'wald'")
 
+    @property
+    def _rows_in_use(self) -> np.ndarray:
+        """Of one fit: the rows that are observations."""
+        raise NotImplementedError
+
     def _check_index(self, **arguments: Any) -> None:
         """Pandas arguments with a value for each row must have the index of the fit's frame."""
         origin = self._static.origin

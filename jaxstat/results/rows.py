@@ -134,3 +134,13 @@ def at_estimate(block: Block, settings: Settings, with_zero_freq: bool = False) 
         movement = product(X, solution.gaps.direction, solution.shift, settings.intercept)
         eta = xp.where(movement > 0.5, xp.inf, xp.where(movement < -0.5, -xp.inf, eta))
     return Fitted(rows, family, used, xp.where(used, eta, family.harmless_eta))
+
+
+def one_member_axis(data: Problem, lead: tuple[int, ...]) -> Problem:
+    """The engine takes one member axis, of full length. A result may have several, and some of length 1."""
+    xp = namespace(*data)
+
+    def flatten(field: Array, axes: int) -> Array:
+        return xp.broadcast_to(field, lead + field.shape[-axes:]).reshape(int(np.prod(lead)), *field.shape[-axes:])
+
+    return Problem(*(flatten(a, 1 + (a is data.X)) if own else a for a, own in zip(data, data.batched, strict=True)))

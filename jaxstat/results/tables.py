@@ -21,16 +21,7 @@ class Summary:
     label_columns: int = 1
 
     def __repr__(self) -> str:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = [
-            "  ".join(
-                cell.ljust(width) if column < self.label_columns else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(line, widths, strict=True))
-            ).rstrip()
-            for line in lines
-        ]
-        return "\n".join([self.title, "", *text, "", *self.notes])
+        return "\n".join([self.title, "", *aligned([self.header, *self.rows], self.label_columns), "", *self.notes])
 
     def __contains__(self, text: str) -> bool:
         return text in repr(self)
@@ -45,12 +36,24 @@ class Summary:
             )
 
         body = "".join(row(cells, self.label_columns) for cells in self.rows)
+        title = escape(self.title).replace("\n", "<br>")
         # The classes keep a notebook from reading the dollar signs in names as mathematics.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{escape(self.title)}</strong></p>'
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{title}</strong></p>'
             f"<table><thead>{row(self.header, len(self.header))}</thead><tbody>{body}</tbody></table>"
-            f"<p>{'<br>'.join(map(escape, self.notes))}</p></div>"
+            f"<pre>{escape(chr(10).join(self.notes))}</pre></div>"
         )
+
+
+def aligned(lines: Sequence[Sequence[str]], label_columns: int) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column < label_columns else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    ]
 
 
 def number(value: float, digits: int = 5) -> str:

@@ -29,7 +29,7 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
     def fit_all(problem: Problem, names: tuple[str, ...]) -> Fit:
         members = Members(problem.size or 1, problem.for_engine().members, ridge=problem.largest_ridge)
         solution = fit_batch(model.settings, members._replace(compiled=compiled))
-        return Fit._of(
+        return type(fit)._of(
             Model(model.settings, model.labels._replace(names=names), sandwich=model.sandwich), solution, problem
         )
 

@@ -54,7 +54,7 @@ class Space:
         if is_traced(*problem) or problem.size is not None:
             raise DataError("a search takes one data set with one response, outside jit, vmap and grad")
         raise_first_fault(problem, inputs.labels, settings.family)
-        terms, X = read_terms(inputs)
+        terms, X = read_terms(inputs.labels, inputs.problem, inputs.frame)
         with np.errstate(all="ignore"):
             used = clean_rows(problem.astype(np.dtype(float)), settings.family, design_row_sizes(X))[0].weight > 0
         problem = problem._replace(X=X).for_engine().rows(np.flatnonzero(used)).astype(np.dtype(float))

@@ -1,0 +1,138 @@
+"""`linear_predictor`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.data.inputs import open_frame
+from jaxstat.engine.linalg import balanced_root
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import DataError, is_whole
+from jaxstat.models.options import read_dtype
+from jaxstat.results.base import Result, computed, derived, to_device
+from jaxstat.results.multiple import correlation
+from jaxstat.results.tables import Summary, number
+
+
+def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredictor":
+    """The best linear predictor of some variables from the others, given their joint `mean` and `cov`.
+
+    `response` lists positions, or names if the input is pandas. Leading axes are a batch.
+    """
+    on_device, labelled = namespace(mean, cov) is not np, is_pandas(cov)
+    if labelled and not (cov.index.equals(cov.columns) and (not is_pandas(mean) or mean.index.equals(cov.index))):
+        raise DataError("mean and cov must name the same variables in the same order")
+    given = cov.columns if labelled else mean.index if is_pandas(mean) else None
+    mean, cov = (as_numbers(values, name).astype(read_dtype(None)) for values, name in ((mean, "mean"), (cov, "cov")))
+    if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
+        raise DataError(f"mean has shape {mean.shape}, so cov must be square and as wide; it has shape {cov.shape}")
+    names = [f"x{j}" for j in range(mean.shape[-1])] if given is None else list(map(str, given))
+    chosen = _positions(response, names)
+    others = np.setdiff1d(np.arange(len(names)), chosen)
+    if not is_traced(mean, cov):
+        _check_moments(mean, cov)
+
+    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+        scale, root, singular = balanced_root(cov[..., others[:, None], others])
+        if not is_traced(singular) and singular.ndim == 0 and singular:
+            j = next(j for j in range(len(others)) if balanced_root(cov[np.ix_(*[others[: j + 1]] * 2)])[2])
+            raise DataError(f"the predictor '{names[others[j]]}' is constant, or collinear with those before it")
+        root, own = root / scale[..., None], cov[..., chosen[:, None], chosen]
+        white = root.mT @ cov[..., others[:, None], chosen]
+        coef = root @ white
+        intercept = mean[..., chosen] - (mean[..., None, others] @ coef)[..., 0, :]
+    labels = (tuple(names[j] for j in chosen), tuple(names[j] for j in others), given is not None)
+    result = LinearPredictor(labels, (intercept, coef, own, white.mT @ white, singular))
+    return to_device(result) if on_device and not is_traced(intercept) else result
+
+
+def _positions(response: Any, names: list[str]) -> np.ndarray:
+    wanted = [response] if np.ndim(response) == 0 else list(response)
+    positions = [names.index(name) if isinstance(name, str) and name in names else name for name in wanted]
+    known = all(is_whole(j, -len(names)) and j < len(names) for j in positions)
+    if not (known and 0 < len({j % len(names) for j in positions}) == len(positions) < len(names)):
+        raise DataError(
+            f"response must list some, but not all, of the {len(names)} variables, each once; got {response!r}"
+        )
+    return np.array(positions) % len(names)
+
+
+def _check_moments(mean: np.ndarray, cov: np.ndarray) -> None:
+    if not (np.isfinite(mean).all() and np.isfinite(cov).all()):
+        raise DataError("mean and cov must be finite")
+    scale = np.sqrt(np.abs(np.diagonal(cov, axis1=-2, axis2=-1)))
+    scale[scale == 0] = 1
+    balanced = cov / scale[..., None] / scale[..., None, :]
+    if np.abs(balanced - balanced.mT).max() > 1e-6:
+        raise DataError("cov must be symmetric")
+    if np.linalg.eigvalsh(balanced).min() < -1e-6:
+        raise DataError("cov is not a covariance matrix: it gives some combination a negative variance")
+
+
+class LinearPredictor(Result):
+    """For `m` responses and `r` predictors. A member of a batch whose predictors are collinear is NaN."""
+
+    _static: tuple[tuple[str, ...], tuple[str, ...], bool]
+
+    @property
+    def responses(self) -> list[str]:
+        return list(self._static[0])
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._static[1])
+
+    @derived
+    def intercept(self) -> Array:
+        return withhold(self._arrays[0], self._arrays[4][..., None])
+
+    @derived
+    def coef(self) -> Array:
+        """`(r, m)`."""
+        return withhold(self._arrays[1], self._arrays[4][..., None, None])
+
+    @derived
+    def residual_cov(self) -> Array:
+        _, _, total, explained, singular = self._arrays
+        return withhold(total - explained, singular[..., None, None])
+
+    @derived
+    def multiple_correlation(self) -> Array:
+        _, _, total, explained, singular = self._arrays
+        xp = namespace(total, explained)
+        total, explained = (xp.diagonal(matrix, axis1=-2, axis2=-1) for matrix in (total, explained))
+        return withhold(xp.sqrt(xp.minimum(explained / total, 1)), singular[..., None])
+
+    @derived
+    def partial_correlation(self) -> Array:
+        """NaN for a response that is predicted exactly."""
+        _, _, total, explained, singular = self._arrays
+        left = total - explained
+        rounding = float(np.finfo(left.dtype).eps) ** 0.85 * abs(total) * np.eye(left.shape[-1])
+        return withhold(correlation(namespace(left).where(abs(left) <= rounding, 0, left)), singular[..., None, None])
+
+    @computed
+    def predict(self, new: Any) -> Array:
+        """From rows of the predictors, `(k, r)`, to `(k, m)`. A frame is read by name if the input had names."""
+        frame = open_frame(new)
+        values = (
+            as_numbers(new, "new") if frame is None else frame.matrix(self.names if self._static[2] else frame.names).T
+        )
+        values = values[:, None] if values.ndim == 1 and len(self.names) == 1 else values
+        if values.shape[-1:] != (len(self.names),):
+            raise DataError(
+                f"new has shape {values.shape}, but needs a column for each of {len(self.names)} predictors"
+            )
+        return values @ self.coef + (self.intercept[..., None, :] if values.ndim > 1 else self.intercept)
+
+    def _describe(self) -> Summary:
+        first = (0,) * (self.coef.ndim - 2)
+        fields = [self.intercept[first], *self.coef[first], self.multiple_correlation[first]]
+        titles = ("Intercept", *self.names, "Multiple correlation")
+        rows = [(title, *map(number, values)) for title, values in zip(titles, fields, strict=True)]
+        return Summary(
+            "Best linear predictor", ["", *self.responses], rows, ["The first member is shown"] * bool(first)
+        )

@@ -1,0 +1,136 @@
+"""A regression's coefficients and their covariance."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.gaps import missing_coefficients, missing_combinations
+from jaxstat.engine.linalg import matvec
+from jaxstat.engine.problem import joint_root, recentre
+from jaxstat.engine.profile import profile_coefficients
+from jaxstat.engine.withhold import withhold, without_derivative
+from jaxstat.errors import Status
+from jaxstat.inference.distributions import f_critical
+from jaxstat.inference.estimate import Estimate
+from jaxstat.inference.sandwich import meat
+from jaxstat.results.base import HOST, computed, derived
+from jaxstat.results.members import FitMembers
+from jaxstat.results.rows import one_member_axis
+from jaxstat.results.scores import row_influence, row_scores
+
+
+class FitEstimates(FitMembers):
+    @derived
+    def rank(self) -> Array:
+        coef, gaps = self._solution.coef, self._solution.gaps
+        aliased = namespace(coef).zeros(coef.shape[:-1]) if gaps is None else gaps.aliased.sum(-1)
+        return (coef.shape[-1] - aliased).astype(int)
+
+    @property
+    def _other_parameters(self) -> int:
+        return self._static.settings.family.has_dispersion + len(self._static.settings.family.extra)
+
+    @derived
+    def _scale(self) -> tuple[Array, Array, Array]:
+        """The dispersion, its degrees of freedom, and the members that have none left, for which both are 1."""
+        solution = self._solution
+        xp = namespace(solution.nobs)
+        df = solution.nobs - self.rank.astype(solution.nobs.dtype)
+        spent = (df <= 0) | (solution.status >= Status.NOT_CONVERGED.value)
+        if self._place == HOST and not np.count_nonzero(spent):
+            return solution.pearson / df, df, None
+        df = xp.where(spent, 1, df)
+        return xp.where(spent, 1, solution.pearson / df), df, spent
+
+    @property
+    def _covariance_root(self) -> Array:
+        solution = self._solution
+        return joint_root(solution) if solution.expected_root is None else solution.expected_root
+
+    def _with_errors(self, value: Array, root: Array, missing: Callable[[], tuple[Array, Array]]) -> Estimate:
+        """An estimate from its value and its root at unit dispersion; `missing` gives its mask and what fills it."""
+        solution, df, spent = self._solution, None, None
+        if self._static.settings.family.has_dispersion:
+            dispersion, df, spent = self._scale
+            root = root if self._static.sandwich else root * namespace(root).sqrt(dispersion)[..., None, None]
+        if solution.gaps is None and spent is None and self._failed is None:
+            return self._sandwiched(Estimate(value, root, df))
+        no_value, fill = missing()
+        on_edge = (solution.status >= Status.SEPARATED) & (solution.root == 0).all((-2, -1))
+        no_error = no_value | (on_edge if spent is None else on_edge | spent)[..., None]
+        return self._sandwiched(
+            Estimate(withhold(value, on_edge[..., None], value), root, df, no_value, fill, no_error)
+        )
+
+    @derived
+    def _estimate(self) -> Estimate:
+        model, solution = self._static, self._solution
+        value, root = solution.coef, self._covariance_root[..., : solution.coef.shape[-1], :]
+        if model.settings.intercept:
+            back = -solution.shift
+            value, root = recentre(value, back), recentre(root.mT, back[..., None, :]).mT
+        return self._with_errors(
+            value, root, lambda: missing_coefficients(solution, model.pinned, model.settings.intercept)
+        )
+
+    def _combine(self, rows: Array) -> Estimate:
+        """`rows` may go on to the extras. Centring it first keeps its digits where the columns' means are large."""
+        model, solution, root = self._static, self._solution, self._covariance_root
+        p = solution.coef.shape[-1]
+        centred = rows[..., :p] - rows[..., :1] * solution.shift[..., None, :]
+        combined = centred @ root[..., :p, :]
+        if rows.shape[-1] == root.shape[-2] > p:
+            combined = combined + rows[..., p:] @ root[..., p:, :]
+        missing = partial(missing_combinations, solution, model.pinned, model.settings.intercept, centred)
+        return self._with_errors(matvec(centred, solution.coef), combined, missing)._replace(span=self.rank)
+
+    @derived
+    def _meat(self) -> tuple[Array, Array]:
+        def of_part(fit: FitEstimates) -> tuple[Array, Array]:
+            settings, data = fit._static.settings, fit._unchecked_data
+            scores = row_scores(settings, data, fit._solution, fit._covariance_root, settings.expected)[0]
+            return meat(str(fit._static.sandwich), scores, fit.rank, data.cluster, data.copies)
+
+        return self._by_parts(of_part)
+
+    @computed
+    def influence(self) -> Array:
+        """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
+
+        def of_part(fit: FitEstimates) -> Array:
+            values, complete = row_influence(fit._static.settings, fit._unchecked_data, fit._solution)
+            plain = type(fit)(fit._static._replace(sandwich=None), fit._arrays)
+            on_edge = (fit._solution.root == 0).all((-2, -1))[..., None]
+            return withhold(values, ~complete[..., None] | (~plain.estimated | on_edge)[..., None, :])
+
+        return self._by_rows(of_part, len(self.names))
+
+    def _profile(self, level: float) -> Array:
+        self._check_profile(level)
+
+        def of_part(fit: FitEstimates) -> Array:
+            estimate, lead = fit._estimate, fit._solution.status.shape
+            xp, sides = namespace(estimate.value), np.array([-np.inf, np.inf])
+            one = xp.ones(lead, estimate.value.dtype)
+            dispersion = fit._scale[0] if estimate.df is not None else one
+            critical = one * xp.sqrt(f_critical(1 - level, 1, np.inf if estimate.df is None else estimate.df)).astype(
+                one.dtype
+            )
+            endless = fit.coef[..., None] == sides
+            wanted = xp.isfinite(fit.se)[..., None] | (xp.isinf(fit.coef)[..., None] & ~endless)
+            flat = jax.tree.map(
+                lambda a: a.reshape(-1, *a.shape[len(lead) :]), (fit._solution, critical, dispersion, wanted)
+            )
+            data = one_member_axis(fit._unchecked_data.for_engine()._replace(start=None), lead).astype(one.dtype)
+            given: tuple[Any, ...] = (data, *flat)
+            if xp is not np:
+                given = jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat))
+            limits = profile_coefficients(fit._static.settings, *given)
+            limits = xp.where(endless, sides, limits.reshape(wanted.shape))
+            return without_derivative(limits, estimate.value[..., None])
+
+        return self._by_parts(of_part)

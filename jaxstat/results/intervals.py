@@ -1,0 +1,57 @@
+"""Limits for the mean and for new observations, row by row."""
+
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.data.new_rows import NewRows
+from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.withhold import withhold
+from jaxstat.results.estimates import FitEstimates
+from jaxstat.results.rows import finite_part
+
+
+def predictor_errors(fit: FitEstimates, X: Array) -> Array:
+    """The standard error of the linear predictor at each row; NaN where there is none."""
+    settings, xp = fit._static.settings, namespace(X, fit._solution.coef)
+
+    def of_rows(at: slice) -> Array:
+        rows = finite_part(xp.asarray(X[..., at, :], settings.dtype))[0]
+        return fit._combine(centred_rows(rows, xp.zeros(len(fit.names), settings.dtype), settings.intercept)).se()
+
+    if xp is not np:
+        return of_rows(slice(None))
+    blocks = spans(X.shape[-2], 4 * block_elements() // fit._solution.coef.size) or [slice(0)]
+    return np.concatenate(run_blocks(of_rows, blocks, "evaluating"), axis=-1)
+
+
+def row_limits(fit: FitEstimates, rows: NewRows, eta: Array, precision: Array, level: float, method: str) -> Array:
+    """For the mean at predictors `eta`; or, given their `precision`, for new observations."""
+    if rows.codes is not None:
+        limits = np.full((len(eta), 2), np.nan, eta.dtype)
+        order = np.argsort(rows.codes, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(rows.codes[order])) + 1):
+            if len(own) and rows.codes[own[0]] >= 0:
+                part, weights = NewRows(rows.X[own], None, None), None if precision is None else precision[own]
+                limits[own] = row_limits(fit[rows.codes[own[0]]], part, eta[own], weights, level, method)
+        return limits
+
+    error, family = predictor_errors(fit, rows.X), fit._family
+    xp = namespace(eta, error, precision)
+    missing = ~xp.isfinite(eta + error) | (False if precision is None else ~(precision > 0))
+    eta, error = xp.where(missing, family.harmless_eta, eta), xp.where(missing, 0, error)
+    count, dimension = xp.maximum((~missing).sum(-1), 1), xp.maximum(fit.rank, 1)
+    if precision is not None:
+        error = xp.sqrt(error**2 + fit._scale[0][..., None] / xp.where(missing, 1, precision).astype(error.dtype))
+        # Each new observation brings an error of its own, so that they span as many directions as there are of them.
+        dimension = xp.maximum(dimension, count)
+    half = fit._estimate.multiple(level, method, count, dimension)[..., None] * error
+    low, high = (xp.clip(eta + side * half, *sorted(family.ends)) for side in (-1, 1))
+    first, second = family.mean(low).value, family.mean(high).value
+    limits = xp.stack([xp.minimum(first, second), xp.maximum(first, second)], axis=-1)
+    if not family.is_custom and family.link.name in ("inverse", "sqrt") and not family.is_bounded:
+        # The mean has a pole, or its minimum, at zero.
+        across = ((low < 0) & (high > 0))[..., None]
+        beyond = np.array([-np.inf, np.inf]) if family.link.name == "inverse" else limits * np.array([0, 1])
+        limits = xp.where(across, beyond, limits).astype(limits.dtype)
+    return withhold(limits, missing[..., None])

@@ -1,0 +1,124 @@
+"""What a regression sums over its rows: its deviance, its likelihood, and those of other models."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.batch import gather
+from jaxstat.engine.problem import Settings
+from jaxstat.engine.solve import solve
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import Status
+from jaxstat.families import get_family
+from jaxstat.results.base import derived
+from jaxstat.results.estimates import FitEstimates
+from jaxstat.results.members import Model
+from jaxstat.results.rows import Block, Fitted, at_estimate, one_member_axis, over_rows
+
+
+class FitTotals(FitEstimates):
+    @property
+    def _rows_in_use(self) -> np.ndarray:
+        settings = self._static.settings
+        return at_estimate(Block(self._data.astype(settings.dtype), self._solution, ()), settings).used
+
+    def _total(self, term: Callable[[Fitted, Block], Array], *values: Array) -> Array:
+        """The sum of `term` over each member's rows in use."""
+
+        def terms(block: Block) -> Array:
+            fitted = at_estimate(block, self._static.settings, with_zero_freq=True)
+            return namespace(fitted.eta).where(fitted.used, term(fitted, block), 0)
+
+        total = over_rows(terms, self._data, self._solution, self._codes, values, total=True)
+        # A failed member has no rows in use; this gives `withhold` a route to its data.
+        return total + 0 * self._solution.pearson
+
+    @derived
+    def _deviance(self) -> Array:
+        family = self._static.settings.family
+        if family.is_least_squares:
+            return self._solution.pearson
+        total = self._total(lambda at, _: at.rows.weight * at.family.deviance(at.eta, at.rows.y))
+        return namespace(total).maximum(total, 0)
+
+    @derived
+    def loglik(self) -> Array:
+        """As R's `logLik`; NaN for a quasi family."""
+        family, nobs = self._static.settings.family, self._solution.nobs
+        xp = namespace(nobs)
+        if family.is_quasi:
+            return withhold(nobs, xp.ones(nobs.shape, bool))
+
+        def density(at: Fitted, block: Block) -> Array:
+            one = xp.ones((), at.eta.dtype)
+            weights, freq, trials = (None if a is None else xp.where(at.used, a, 1) for a in block.problem[2:5])
+            weights = one if weights is None else weights
+            value = at.family.log_density(at.eta, at.rows.y, weights, trials, *block.values)
+            return value if freq is None else freq * value
+
+        fitted = self._solution.status < Status.NOT_CONVERGED
+        dispersion = (
+            xp.where(fitted, self._deviance, 1) / xp.where(fitted, nobs, 1) if family.has_dispersion else 1 + 0 * nobs
+        )
+        return withhold(self._total(density, dispersion), self._failed)
+
+    def _refit(self, settings: Settings, **fields: Array) -> "FitTotals":
+        """Another model on the same rows."""
+        data = self._data._replace(start=None, ridge=None)
+        y = fields.pop("y", data.y)
+        xp = namespace(y, *data)
+        dropped = xp.isnan(data.X).any(-1)
+        if data.offset is not None:
+            dropped = dropped | xp.isnan(data.offset)
+        data = data._replace(y=xp.where(dropped, xp.nan, y), **fields)
+        lead, groups = self._solution.status.shape, self._static.groups
+        if groups is not None and data.size is not None:
+            # Groups that differ in a parameter are fitted one by one.
+            members = (data.rows(groups.rows(i)).members(i) for i in range(len(self)))
+            solution = gather(settings, [solve(settings, member) for member in members])
+        elif groups is None and lead:
+            solution = solve(settings, one_member_axis(data, lead))
+            solution = jax.tree.map(
+                lambda a: xp.broadcast_to(a, (np.prod(lead), *a.shape[data.size is not None :])).reshape(
+                    lead + a.shape[data.size is not None :]
+                ),
+                solution,
+            )
+        else:
+            solution = solve(settings, data, groups)
+        return FitTotals(Model(settings, self._static.labels, groups), (solution, data))
+
+    @derived
+    def _has_constant(self) -> Array:
+        """Whether the columns span a constant, however it was written."""
+        settings, status = self._static.settings, self._solution.status
+        xp = namespace(status)
+        if settings.intercept:
+            return xp.ones(status.shape, bool)
+        y, trials = self._data.y, self._data.trials
+        ones = xp.where(xp.isnan(y), xp.nan, 1 if trials is None else trials).astype(settings.dtype)
+        plain = Settings(get_family("gaussian"), False, settings.dtype, settings.tol, settings.max_iter)
+        misfit = self._refit(plain, y=ones, offset=None, parameters=None)._solution.pearson
+        return misfit <= float(np.finfo(settings.dtype).eps) ** 1.4 * self._weight
+
+    @derived
+    def _weight(self) -> Array:
+        return self._total(lambda at, _: at.rows.weight)
+
+    def _average(self, values: Callable[[Fitted], Array]) -> Array:
+        weight = self._weight
+        return self._total(lambda at, _: at.rows.weight * values(at)) / namespace(weight).where(weight > 0, weight, 1)
+
+    @derived
+    def _variation(self) -> tuple[Array, Array]:
+        """The total sum of squares, and where there is none beyond rounding for the model to explain."""
+
+        def response(at: Fitted) -> Array:
+            return at.rows.y if at.rows.offset is None else at.rows.y - at.rows.offset
+
+        centre = self._average(response) * self._has_constant
+        total = self._total(lambda at, block: at.rows.weight * (response(at) - block.values[0]) ** 2, centre)
+        rounding = 16 * float(np.finfo(total.dtype).eps) * centre
+        return total, total <= rounding**2 * self._weight
