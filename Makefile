@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench figures
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ lint: .venv/lint
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+figures: .venv/test
+	cd docs/figures && ../../$(BIN)/python ../draw_figures.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,14 @@
 import jax
+import matplotlib.pyplot as plt
 import pytest
+
+plt.switch_backend("Agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture(autouse=True, scope="module")

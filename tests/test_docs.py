@@ -13,11 +13,14 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page):
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     scope = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(example, page.name, "exec"), scope)
     assert scope["js"] is js
+    for figure in re.findall(r"\]\(figures/(.*?)\)", page.read_text("utf-8")):
+        assert (tmp_path / figure).exists() and (page.parent / "figures" / figure).exists()
 
 
 def test_the_demo(capsys):

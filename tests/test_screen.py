@@ -66,7 +66,7 @@ def test_score_tests_are_statsmodels(family, link, count):
     G[:5, 2:-8:2] = np.nan
     with quietly():
         fit = js.glm(X, y, family=family, link=link.lower())
-        score, wald = js.screen(fit, G, test="score"), js.screen(fit, G[:, :2])
+        score, wald = js.screen(fit, G, test="score"), js.screen(fit, G[:, :4])
     for j in (0, 2, -8, -5, -4):
         rows = ~np.isnan(G[:, j])
         model = getattr(sm.families, family.title())(getattr(sm.families.links, link)())
@@ -74,7 +74,7 @@ def test_score_tests_are_statsmodels(family, link, count):
         extra = G[rows, j] - G[rows, j].mean()
         close(score.stat[j], null.score_test(exog_extra=extra[:, None], observed=False)[0][0], 1e-5)
     assert list(score.status[-7:-5]) == [js.Status.RANK_DEFICIENT] * 2
-    close(pickle.loads(pickle.dumps(score)).coef[:2], wald.coef)
+    close(pickle.loads(pickle.dumps(score)).coef[:4], wald.coef)
 
 
 def test_a_users_family_and_the_negative_binomial():

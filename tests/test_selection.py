@@ -284,3 +284,40 @@ def test_the_bootstrap_repeats_the_search(model, reps):
     close(boot.inclusion, boot.draws.mean(0))
     assert list(boot.table().query("selected").index) == result.selected and len(boot.models()) > 1
     assert "inclusion" in str(boot)
+
+
+def test_large_counts_in_single_precision():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 40))
+    y = rng.poisson(500 * np.exp(0.007 * X[:, 0]))
+    for search in (js.stepwise, js.best_subsets):
+        assert search(X[:, :3], y, family="poisson", dtype="float32", criterion="bic").selected == ["x0"]
+    single, double = (js.glm(X[:, 0], y, family="poisson", dtype=dtype) for dtype in ("float32", "float64"))
+    close(js.screen(single, X[:, 1:], test="lrt").stat, js.screen(double, X[:, 1:], test="lrt").stat, atol=0.01)
+
+
+def test_a_model_that_cannot_be_fitted_neither_wins_nor_ends_the_search():
+    rng = np.random.default_rng(0)
+    d = pd.DataFrame(dict(g=list("pqrs") * 20, x=rng.random(80) + 1, z=rng.normal(size=80)))
+    d["y"] = rng.gamma(5, 1 + 3 * (d.g == "q"))
+    with quietly():
+        assert js.best_subsets("y ~ 0 + g + x", d, family="gamma", criterion="bic").selected == ["g"]
+        for criterion, start in (("bic", "empty"), ("bic", "full"), ("test", "empty")):
+            assert js.stepwise("y ~ 0 + g + z", d, family="gamma", criterion=criterion, start=start).selected == ["g"]
+
+
+def test_an_exact_gamma_fit_wins():
+    X = np.random.default_rng(1).normal(size=(80, 4))
+    for search in (js.stepwise, js.best_subsets):
+        assert search(X, np.exp(X[:, 0]), family="gamma", link="log").selected == ["x0"]
+
+
+@pytest.mark.parametrize("count", [90, 400])
+def test_small_glms_among_very_many_columns(count):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, count))
+    y = rng.poisson(np.exp(X[:, 77] - X[:, 3] / 2))
+    result = js.stepwise(X, y, family="poisson", criterion="test", alpha_in=1e-5)
+    assert result.selected == ["x3", "x77"]
+    last = result.path.query("step == 3 and action == 'add'")
+    close(last.stat, js.screen(result.fit, np.delete(X, [3, 77], 1), test="lrt").stat, 1e-6, 1e-8)

@@ -133,10 +133,7 @@ def _several_responses(fit: MultivariateFit, terms: "Terms", X: Array, sets: np.
         weight = np.prod([np.ones(len(used)), *(a for a in (data.weights, data.freq) if a is not None)], 0)[rows]
         # The responses join the design as columns that no model has.
         y = y[:, rows] - terms.intercept * y[:, rows].mean(-1, keepdims=True)
-        columns, shift = Standardized.of(X[rows], terms.intercept)
-        triangle = Triangle.of(
-            Standardized(np.vstack([columns, y[:-1]]), np.r_[shift, np.zeros(m - 1)]), y[-1], weight[None]
-        )
+        triangle = Triangle.of(Standardized.of(X[rows], terms.intercept), y, weight[None])
         owner, masks = np.zeros(len(sets), int), np.pad(terms.columns(sets), [(0, 0), (0, m - 1)])
         factor = triangle.fit(owner, masks)
         left, rank = triangle.remainders(owner, factor).vectors[:, -m:], factor.kept.sum(1)

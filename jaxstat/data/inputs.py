@@ -274,14 +274,14 @@ def group_column(by: Any, frame: "Frame | None", option: str = "by") -> "Column"
     )
 
 
-def cluster_codes(cluster: Any, frame: "Frame | None") -> Array:
+def cluster_codes(cluster: Any, frame: "Frame | None", option: str = "cluster") -> Array:
     """Codes from 0, as floats, with NaN where the label is missing."""
     if is_traced(cluster):
         labels = jax.lax.stop_gradient(cluster)
         return jnp.where(jnp.isnan(labels), jnp.nan, jnp.unique(labels, return_inverse=True, size=len(labels))[1])
     from jaxstat.data.frames import group_codes
 
-    codes = group_codes(group_column(cluster, frame, "cluster"))[1]
+    codes = group_codes(group_column(cluster, frame, option))[1]
     return np.where(codes < 0, np.nan, codes)
 
 

@@ -44,7 +44,7 @@ class Terms(NamedTuple):
         """The terms that `keep` names, and those that they need."""
         # A frame's own column of ones is no candidate.
         kept = np.array([name == "Intercept" for name in self.names])
-        for name in [] if keep is None else [keep] if isinstance(keep, str) else keep:
+        for name in [] if keep is None else [keep] if isinstance(keep, str) or not hasattr(keep, "__iter__") else keep:
             if name not in ("Intercept", "1") or not self.intercept:
                 kept[self._position(name)] = True
         return kept | self.needed_by(kept)

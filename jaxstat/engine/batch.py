@@ -85,6 +85,10 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
         plain, near = least_squares_of(settings), members.reweighted and first.start is not None
         pilot = fit_single(plain, first._replace(freq=None), False) if near else None
         small = members.size * first.X.shape[-2] < COMPILE_FROM
+        if near and members.size * len(first.y) < 1 << 23:
+            # Both stages read the frequencies, which cost more to draw than to keep.
+            parts = run_blocks(lambda at: members.load(at).freq, spans(members.size, 256), "drawing")
+            members = members._replace(load=first._replace(freq=np.concatenate(parts)).members)
         solution = fit_batch(plain, members._replace(compiled=members.compiled and not small))
         return quantile_batch(settings, members.load, solution, pilot, members.compiled)
     n, q = first.X.shape[-2:]

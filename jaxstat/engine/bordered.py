@@ -12,7 +12,6 @@ from jaxstat.engine.newton import Curvature, Guess, newton
 from jaxstat.engine.problem import Rows, Settings
 from jaxstat.engine.quick import column_scale, maximise, quick_policy
 from jaxstat.engine.sources import InMemory
-from jaxstat.engine.starts import total_value
 
 
 class Base(NamedTuple):
@@ -75,7 +74,8 @@ def fit_bordered(static: tuple[Settings, str, bool], base: Base, columns: Array)
         point, pearson, found = fit.coef, fit.pearson, found & fit.certified
         root = fit.root if fit.expected_root is None else fit.expected_root
         if test == "lrt":
-            stat = 2 * (total_value(likelihood, point) - total_value(null, coef))
+            loss = null.split(coef)[1].loss
+            stat = row_totals(weigh(rows, loss(eta, rows.y) - loss(predictor(source.design, rows, point), rows.y)))
     error, nobs = jnp.sqrt((root[:, -1] ** 2).sum(-1)), row_totals(jnp.where(present, base.freq, 0))
     fields = (point[:, -1] / scale, error / scale, pearson, stat, nobs, found & jnp.isfinite(stat + scale))
     return jnp.stack([jnp.broadcast_to(field, scale.shape).astype(settings.dtype) for field in fields], -1)

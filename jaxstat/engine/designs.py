@@ -88,9 +88,9 @@ class Shared(NamedTuple):
 
 
 class Masked(NamedTuple):
-    """A shared design of which each member has some columns. Its other coefficients stay at zero."""
+    """A design of which each member has some columns. Its other coefficients stay at zero."""
 
-    design: Shared
+    design: Design
     mask: Array
 
     def predict(self, coef: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxstat.engine.blocks import block_elements, floor_power, host_arithmetic, 
 from jaxstat.engine.designs import Design, Shared, Stacked, row_totals
 from jaxstat.engine.interior import Program, solve_program
 from jaxstat.engine.linalg import matvec
-from jaxstat.engine.packing import fill_out, to_device
+from jaxstat.engine.packing import fill_out, pad, to_device
 from jaxstat.engine.predictor import centred_rows, product
 from jaxstat.engine.problem import Problem, Settings, Solution, clean_rows, design_row_sizes, recentre
 from jaxstat.engine.withhold import without_derivative
@@ -119,8 +119,14 @@ def quantile_traced(settings: Settings, problem: Problem, solution: Solution) ->
 
 
 @host_arithmetic()
-def quantile_single(settings: Settings, problem: Problem, solution: Solution) -> Solution:
+def quantile_single(settings: Settings, problem: Problem, solution: Solution, compiled: bool = False) -> Solution:
     member = jax.tree.map(lambda field: field[None], solution)
+    if compiled:
+        padded = pad(problem, 0, padded_length(max(len(problem.y), 64), 4), settings.dtype)
+        packed = run_compiled(
+            _fit_members, settings, padded, Solution(*member[:3], None, None, None, member.status, None)
+        )
+        return jax.tree.map(itemgetter(0), _unpacked(member, packed))
     if len(problem.y) < TALL_ROWS or solution.status >= Status.NOT_CONVERGED:
         return jax.tree.map(itemgetter(0), _unpacked(member, _fit_members(settings, problem, member)))
     whole = _Regression.of(settings, problem, member)
@@ -180,7 +186,7 @@ def _fit_reweighted(settings: Settings, load: Callable[[Array], Problem], pilot:
     whole = _Regression.of(settings, first, jax.tree.map(lambda field: field[None], pilot))
     (columns,), (residual,), weight = whole.columns(), whole.residual(start), whole.weight
     p, n = columns.shape
-    count = padded_length(int(_BAND * np.sqrt(n * p)), 8)
+    count = padded_length(int(1.15 * _BAND * np.sqrt(n * p)), 8)
     band, size = Band.of(columns, residual, weight[0] > 0, count, True), len(packed)
     compiled, block = size * n >= COMPILE_FROM, floor_power(block_elements() // (4 * min(count, n)))
     common: tuple[Band, Array, Array] = (band, weight, first.parameters)

@@ -18,7 +18,8 @@ from jaxstat.errors import Status
 def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
     """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
     if settings.quantile:
-        return quantile_single(settings, problem, fit_single(least_squares_of(settings), problem, False))
+        small = repeated and problem.X.size < 1 << 15
+        return quantile_single(settings, problem, fit_single(least_squares_of(settings), problem, small), small)
     n, q = problem.X.shape
     solution = None
     if repeated and not settings.firth and n * (q + 4) <= TALL_ELEMENTS:

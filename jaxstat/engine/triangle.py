@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.basis import column_rounding, gram_schmidt
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.designs import to_columns
 from jaxstat.engine.linalg import qr_triangle
 
@@ -52,10 +53,17 @@ class Triangle(NamedTuple):
 
     @classmethod
     def of(cls, design: Standardized, y: np.ndarray, weights: np.ndarray) -> "Triangle":
-        table = np.vstack([design.columns, y])
-        vectors = qr_triangle(table[None] if (weights == 1).all() else table * np.sqrt(weights)[:, None]).mT
+        """Of several responses `(m, n)`, all but the last count as further columns."""
+        y, roots = np.atleast_2d(y), None if (weights == 1).all() else np.sqrt(weights)[:, None]
+
+        def reduce(at: slice) -> np.ndarray:
+            table = np.vstack([design.columns[:, at], y[:, at]])[None]
+            return qr_triangle(table if roots is None else table * roots[..., at])
+
+        pieces = run_blocks(reduce, spans(y.shape[1], max(8192, 32 * len(design.columns))), "factorising")
+        vectors = (pieces[0] if len(pieces) == 1 else qr_triangle(np.concatenate(pieces, 1).mT)).mT
         vectors = np.ascontiguousarray(np.broadcast_to(vectors, (len(weights), *vectors.shape[1:])))
-        shift = design.shift * np.sqrt(weights.sum(1, keepdims=True))
+        shift = np.pad(design.shift, (0, len(y) - 1)) * np.sqrt(weights.sum(1, keepdims=True))
         return cls(vectors, column_rounding(_length(vectors[:, :-1]), shift))
 
     def fit(self, owner: np.ndarray, mask: np.ndarray, checked: bool = False) -> Factor:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstat.backend import Array, namespace, rowwise
 from jaxstat.families.distributions import Mean
@@ -88,6 +89,12 @@ class RowFamily(ABC):
 
     @abstractmethod
     def log_density(self, eta: Array, y: Array, weight: Array, trials: Array, dispersion: Array) -> Array: ...
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        """A row's deviance; or minus twice its log-likelihood, where fits have no saturated model in common."""
+        if self.is_custom or self.extra:
+            return -2 * self.log_density(eta, y, np.ones((), eta.dtype), None, 1)
+        return self.deviance(eta, y)
 
     def admits(self, y: Array) -> Array:
         return y == y

@@ -87,7 +87,9 @@ def response_curve(
         check_choice("the predictor", name, columns)
     used, (values, levels) = fit._rows_in_use, columns[x]
     grid = np.linspace(values[used].min(), values[used].max(), 200) if levels is None else np.unique(values[used])
-    new = {name: np.full(len(grid), _typical(column[used], own)) for name, (column, own) in columns.items()}
+    new: dict[str, Any] = {
+        name: np.full(len(grid), _typical(column[used], own)) for name, (column, own) in columns.items()
+    }
     new = {name: _as_given(fit, name, grid if name == x else new[name], columns[name][1]) for name in new}
     new |= {name: [value] * len(grid) for name, value in (at or {}).items() if name != x}
     rows = new if fit._static.labels.coding else np.column_stack(list(new.values()))
@@ -137,7 +139,7 @@ def _predictors(fit: Fit) -> dict[str, Any]:
     return {name: lambda name=name: read(name) for name in coding.columns}
 
 
-def _typical(values: np.ndarray, levels: list | None) -> float:
+def _typical(values: np.ndarray, levels: list | None) -> Any:
     return np.quantile(values, 0.5, method="lower") if levels is None else np.bincount(values.astype(int)).argmax()
 
 

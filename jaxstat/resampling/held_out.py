@@ -21,7 +21,7 @@ from jaxstat.results.fit import Fit
 from jaxstat.results.members import Model
 from jaxstat.results.model import ModelFit
 from jaxstat.results.predictions import predict_block, predict_new
-from jaxstat.results.rows import Block, at_estimate, over_rows, unit_loss
+from jaxstat.results.rows import Block, at_estimate, over_rows
 
 _COMPILE_FROM = 1 << 18
 _LEAST_INFORMATION_LEFT = 1e-5
@@ -121,7 +121,7 @@ def _loss(fit: Fit, rows: Problem, eta: np.ndarray, extra: Array) -> np.ndarray:
     if settings.quantile:
         return own.weight * ((y - eta) * (own.parameters - (y < eta)))[:, 0]
     known = np.where(np.isnan(eta), family.harmless_eta, eta)
-    loss = unit_loss(family, known, y) if family.is_custom else family.deviance(known, y)
+    loss = family.loss(known, y) if family.is_custom else family.deviance(known, y)
     # A mean at or beyond the edge of its range, with a response that is not there, is an impossible event.
     loss = np.where((loss > 1e100 if loss.dtype == np.float64 else loss > 1e17) | np.isnan(loss), np.inf, loss)
     return own.weight * np.where(np.isnan(eta), np.nan, loss)[:, 0]

@@ -60,7 +60,7 @@ def row_labels(fit: ModelFit, given: Any, name: str, n: int) -> np.ndarray:
     if isinstance(given, str) and origin is None:
         raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
     fit._check_index(**{name: given})
-    codes = cluster_codes(given, origin and origin.frame)
+    codes = cluster_codes(given, origin and origin.frame, name)
     codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
     if len(codes) != n:
         raise DataError(f"{name} has {len(codes)} labels for the fit's {n} rows")

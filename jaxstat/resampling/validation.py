@@ -60,7 +60,11 @@ def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "Cros
     status = np.array([codes.max() for codes in fold_status], np.int32)
     _warn(np.concatenate(fold_status), (status > fit.status).any(), np.array(loss))
     totals = (np.array(field) if batch else field[0] for field in (loss, se, status))
-    about = Validation("leave-one-out" if labels is None and not is_random else f"{len(fold_status[0]):,} folds", seed)
+    about = Validation(
+        "leave-one-out" if labels is None and not is_random else f"{len(fold_status[0]):,} folds",
+        seed,
+        fit._member_labels,
+    )
     result = CrossValidation(about, (*totals, *by_row))
     return to_device(result) if on_device else result
 
@@ -119,6 +123,7 @@ def _warn(status: np.ndarray, worse: bool, loss: np.ndarray) -> None:
 class Validation:
     plan: str
     seed: Any
+    members: tuple | None
 
 
 class CrossValidation(Result):
@@ -160,7 +165,9 @@ class CrossValidation(Result):
         import pandas as pd
 
         fields = {name: np.ravel(getattr(self, name)) for name in ("loss", "se", "status")}
-        return pd.DataFrame(fields).rename_axis("member")
+        return pd.DataFrame(
+            fields, pd.Index(self._static.members or range(np.size(self.loss)), tupleize_cols=False, name="member")
+        )
 
     def _describe(self) -> Summary:
         shown = self.table()[: 4 * MAX_PRINTED_MEMBERS]

@@ -114,6 +114,10 @@ class FitRows(FitTotals):
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, for one occurrence of each row. NaN in a separated row."""
 
+        # An iterated fit's information is formed within its tolerance of the estimate.
+        settings = self._static.settings
+        error = float(np.finfo(settings.dtype).eps) ** 0.77 if settings.family.is_least_squares else 10 * settings.tol
+
         def of_part(fit: FitRows) -> Array:
             root = fit._expected_root
             xp = namespace(root)
@@ -121,7 +125,7 @@ class FitRows(FitTotals):
             def of_rows(rows: Array, weight: Array, _: Array, __: Array) -> Array:
                 white = rows @ root
                 value = weight * xp.vecdot(white, white)
-                value = xp.where(value > 1 - float(np.finfo(value.dtype).eps) ** 0.77, 1, value)
+                value = xp.where(value > 1 - error, 1, value)
                 return withhold(value, (weight == 0) | (root == 0).all((-2, -1))[..., None])
 
             return xp.concatenate(fit._weighted_rows(of_rows), axis=-1)

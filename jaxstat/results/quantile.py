@@ -99,14 +99,20 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     width = (special(xp).ndtri(tau + reach) - special(xp).ndtri(tau - reach)) * xp.where(spread > 0, spread, 1)
     density = (0.75 * xp.maximum(1 - (residual / width) ** 2, 0) / width).astype(settings.dtype)
 
-    white = (centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ solution.root).mT
-    white = white * weights[..., None, :]
-    unused = (solution.root == 0).all(-2)[..., None] * xp.eye(p, dtype=settings.dtype)
-    scale, root, singular = balanced_root((white * (freq * density)[..., None, :]) @ white.mT + unused)
+    def whitened(rows: Array) -> Array:
+        white = centred_rows(finite_part(data.X[..., rows, :])[0], solution.shift, settings.intercept) @ solution.root
+        return white.mT * weights[..., None, rows]
+
+    near = np.flatnonzero(density) if xp is np and density.ndim == 1 else slice(None)
+    white, identity = whitened(near), xp.eye(p, dtype=settings.dtype)
+    unused = (solution.root == 0).all(-2)[..., None] * identity
+    scale, root, singular = balanced_root((white * (freq * density)[..., None, near]) @ white.mT + unused)
     bread = (root / scale[..., None]) @ (root / scale[..., None]).mT
-    signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
-    scores = Scores(white * signs.astype(settings.dtype)[..., None, :], freq)
-    middle, undefined = meat("HC0", scores, fit.rank, data.cluster, data.copies)
+    middle, undefined = (tau * (1 - tau))[..., None] * identity, solution.nobs <= fit.rank
+    if data.weights is not None or data.cluster is not None:
+        signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
+        scores = Scores(whitened(slice(None)) * signs.astype(settings.dtype)[..., None, :], freq)
+        middle, undefined = meat("HC0", scores, fit.rank, data.cluster, data.copies)
     return bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0)
 
 

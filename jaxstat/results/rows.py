@@ -90,13 +90,6 @@ def over_rows(
     )
 
 
-def unit_loss(family: RowFamily, eta: Array, y: Array) -> Array:
-    """A row's deviance; or minus twice its log-likelihood, where fits have no saturated model in common."""
-    if family.is_custom or family.extra:
-        return -2 * family.log_density(eta, y, np.ones((), eta.dtype), None, 1)
-    return family.deviance(eta, y)
-
-
 def profiled_loss(family: RowFamily, deviance: Array, weights: Array, freq: Array) -> Array:
     """Minus twice the log-likelihood, less a constant, of a family whose dispersion is set to `deviance / nobs`."""
     assert isinstance(family, GLMFamily)

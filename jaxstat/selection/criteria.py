@@ -56,16 +56,12 @@ class Criterion:
 
     def __call__(self, fits: Fits, owner: Array) -> np.ndarray:
         score = self.measure(fits.loss, owner) + self.penalty(fits.rank, owner)
-        return np.where(np.isnan(score), np.inf, score)
+        return np.where(np.isnan(score) | np.isnan(fits.loss), np.inf, score)
 
     def tie(self, owner: Array) -> Array:
         """Scores closer than this differ by rounding alone."""
-        candidates = self.candidates
-        if self.family.is_least_squares:
-            return 1e-7 + 1e-13 * candidates.nobs[owner]
-        assert isinstance(candidates, GeneralizedCandidates)
-        size = candidates.nobs[owner] + np.abs(candidates.constant[owner])
-        return 1e-7 + 64 * float(np.finfo(candidates.space.settings.dtype).eps) * size
+        is_double = self.family.is_least_squares or self.candidates.space.settings.dtype == np.float64
+        return 1e-7 + (1e-13 if is_double else 2e-7) * self.candidates.nobs[owner]
 
     def test(self, small: Fits, big: Fits, owner: Array) -> tuple[np.ndarray, np.ndarray]:
         """F where a dispersion is estimated, else the likelihood ratio; and the logarithm of the p-value."""

@@ -1,5 +1,7 @@
 """GLM candidates: masked fits on the common path, and the careful path for those that it cannot certify."""
 
+from functools import partial
+
 import numpy as np
 
 from jaxstat.backend import Array, run_compiled
@@ -15,7 +17,7 @@ from jaxstat.engine.sources import InMemory
 from jaxstat.engine.starts import default_start
 from jaxstat.engine.triangle import Standardized, Triangle
 from jaxstat.errors import Status
-from jaxstat.results.rows import Block, at_estimate, unit_loss
+from jaxstat.results.rows import Block, at_estimate
 from jaxstat.selection.candidates import Candidates, take
 from jaxstat.selection.space import Fits, Space
 
@@ -49,49 +51,32 @@ class Workbench:
         if settings.intercept and settings.family.is_concave:
             constant = InMemory(Stacked(columns[None, :1]), rows, np.ones((1, 1), settings.dtype))
             self.cold[:, :1] = default_start(Likelihood(constant, settings.family.first), True)
-        # A row's loss is minus twice the kernel of its log-likelihood, and a constant.
-        self.constants = np.zeros(n)
-        if not settings.family.is_custom:
-            family = rows.family(settings.family, np.zeros((1, len(settings.family.extra)), settings.dtype))
-            eta = family.link.predictor(family.initial_mean(rows.y, rows.y.mean(keepdims=True)))
-            self.constants = (rows.weight * (unit_loss(family, eta, rows.y) + 2 * family.terms(eta, rows.y).value))[
-                0, :n
-            ]
-
+        self.static = (settings, settings.family.is_binomial and bool(((y == 0) | (y == 1)).all()))
         # Columns that are aliased in the whole data are taken out beforehand, which keeps them on the common path.
         self.triangle = None
-        if not np.linalg.eigvalsh(design.columns @ design.columns.T / n)[0] > 1e-7:
+        if p >= n or not np.linalg.eigvalsh(design.columns @ design.columns.T / n)[0] > 1e-7:
             self.triangle = Triangle.of(design, np.zeros(n), np.ones((1, n)))
 
 
 class GeneralizedCandidates(Candidates):
     def __init__(self, space: Space, bench: Workbench, freq: np.ndarray) -> None:
         super().__init__(space, freq)
-        self.bench, self.constant = bench, freq @ bench.constants
-        self.least_loss = np.full(len(freq), np.finfo(np.float64).tiny)
+        self.bench, rows = bench, space.rows
+        size = rows.weight[0] * (rows.y[0] ** 2 if space.settings.family.name == "gaussian" else 1)
+        self.least_loss = freq @ size * (64 * float(np.finfo(space.settings.dtype).eps)) ** 2
         self._freq = fill_out(freq, (len(freq), bench.length), 0)
 
     def fit(self, owner: np.ndarray, sets: np.ndarray, parent: Fits | None = None, spread: bool = False) -> Fits:
-        bench, settings, asked = self.bench, self.space.settings, self.terms.columns(sets)
-        mask, p = asked, asked.shape[1]
+        bench, asked = self.bench, self.terms.columns(sets)
+        mask = asked
         if bench.triangle is not None:
-            parts = spans(len(sets), (1 << 19) // p**2)
+            parts = spans(len(sets), (1 << 19) // (asked.shape[1] * (1 + asked.sum(1).max())))
             mask = np.concatenate([bench.triangle.fit(0 * owner[at], asked[at]).kept for at in parts])
         start = bench.cold if parent is None else parent.coef
-
-        def fit(at: slice) -> np.ndarray:
-            index = np.arange(at.start, at.stop)
-            index = np.resize(index, bench.block) if bench.compiled else index
-            # The kernel's shapes must not depend on the step.
-            own_start = start[index % len(start)] if spread or len(self.freq) > 1 else start
-            inputs = (bench.common, mask[index], own_start, self._freq[owner[index] if len(self.freq) > 1 else [0]])
-            packed = run_compiled(fit_masked, settings, *inputs) if bench.compiled else fit_masked(settings, *inputs)
-            return packed[: at.stop - at.start]
-
-        packed = np.concatenate(run_blocks(fit, spans(len(sets), bench.block), "fitting"))
-        value, pearson, certain = packed[:, 2 * p :].T.astype(np.float64)
-        loss, rank, status = self.constant[owner] - 2 * value, mask.sum(1), np.zeros(len(sets), int)
-        coef, variance, hard = packed[:, :p], packed[:, p : 2 * p], np.flatnonzero(certain == 0)
+        # The kernel's shapes must not depend on the step.
+        start = np.broadcast_to(start, mask.shape) if spread or len(self.freq) > 1 else start
+        coef, variance, (loss, pearson, certain) = self._quickly(owner, mask, start, spread or len(self.freq) > 1)
+        rank, status, hard = mask.sum(1), np.zeros(len(sets), int), np.flatnonzero(certain == 0)
 
         def refit(at: slice) -> None:
             index = hard[at]
@@ -111,6 +96,28 @@ class GeneralizedCandidates(Candidates):
     def drop(self, sets: np.ndarray, parents: Fits, member: np.ndarray, term: np.ndarray) -> Fits:
         return self.fit(np.zeros(len(sets), int), sets, take(parents, member), True)
 
+    def _quickly(self, owner: np.ndarray, mask: np.ndarray, start: np.ndarray, own_start: bool) -> tuple[Array, ...]:
+        bench, (count, p) = self.bench, mask.shape
+        block, order, width = bench.block, None, max(2 * floor_power(int(mask.sum(1).max()) - 1), 16)
+        # Small models among very many columns are fitted on copies of their own.
+        if 4 * width < p:
+            order = np.argsort(~mask, 1, kind="stable")[:, :width]
+            mask, block = np.take_along_axis(mask, order, 1), 4 * quick_block_size(bench.length, width, False)
+
+        def fit(at: slice) -> np.ndarray:
+            index = np.arange(at.start, at.stop)
+            index = np.resize(index, block) if bench.compiled else index
+            freq = self._freq[owner[index] if len(self.freq) > 1 else [0]]
+            own = (None if order is None else order[index], mask[index], start[index] if own_start else start, freq)
+            run = partial(run_compiled, fit_masked) if bench.compiled else fit_masked
+            return run(bench.static, bench.common, *own)[: at.stop - at.start]
+
+        packed = np.concatenate(run_blocks(fit, spans(count, block), "fitting"))
+        spread = np.zeros((2, count, p), packed.dtype)
+        for whole, part in zip(spread, np.split(packed[:, :-3], 2, axis=1), strict=True):
+            whole[slice(None) if order is None else (np.arange(count)[:, None], order)] = part
+        return *spread, packed[:, -3:].T.astype(np.float64)
+
     def _carefully(self, owner: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
         settings, problem = self.space.settings, self.space.problem
         mask = mask[:, int(settings.intercept) :]
@@ -122,8 +129,9 @@ class GeneralizedCandidates(Candidates):
         solution = fit_careful(settings, problem, unfitted(settings, len(X), p, np))
         assert solution.gaps is not None
         at = at_estimate(Block(problem, solution, ()), settings)
-        loss = np.where(at.used, at.rows.weight * unit_loss(at.family, at.eta, at.rows.y), 0).sum(-1)
+        loss = np.where(at.used, at.rows.weight * at.family.loss(at.eta, at.rows.y), 0).sum(-1)
         rank, status = p - solution.gaps.aliased.sum(-1), solution.status
         failed = (status >= Status.NOT_CONVERGED) | np.isnan(loss)
+        rank = np.where(failed, mask.sum(1) + settings.intercept, rank)
         status = np.where(status == Status.RANK_DEFICIENT, Status.OK.value, status)
         return np.where(failed, np.nan, loss), rank, solution.pearson, np.where(failed, Status.NOT_CONVERGED, status)

@@ -40,7 +40,7 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
         larger, small = data._replace(X=X, ridge=ridge), fit
         if test != "wald" and (missing := np.isnan(X[..., q])).any():
             small = fit_all(data._replace(y=np.where(missing, np.nan, data.y)), model.labels.names)
-        if test == "score":
+        if test == "score" and not model.settings.family.is_least_squares:
             stat, status = _score_test(small, larger)
             return index[at], (np.nan, np.nan, stat, f_tail(stat, 1, np.inf), status)
         big = fit_all(larger, (*model.labels.names, "candidate"))
@@ -52,6 +52,9 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
                 else 2 * (big.loglik - small.loglik)
             )
             stat = np.where(big.rank > small.rank, np.maximum(stat, 0), np.nan)
+            pvalue = f_tail(stat, 1, np.inf)
+        if test == "score":
+            stat = _score_test(small, larger)[0]
             pvalue = f_tail(stat, 1, np.inf)
         # What the model itself lacks is not the candidate's doing.
         inherited = (big.status <= fit.status) & np.isfinite(se)

@@ -11,6 +11,7 @@ from jaxstat.data.faults import raise_first_fault
 from jaxstat.engine.problem import Problem, Rows, Settings, clean_rows, design_row_sizes
 from jaxstat.errors import DataError
 from jaxstat.models.fitting import fit_model
+from jaxstat.models.options import read_dtype
 from jaxstat.models.regression import Request
 from jaxstat.results.fit import Fit
 from jaxstat.results.generalized import GLMFit
@@ -58,6 +59,9 @@ class Space:
         with np.errstate(all="ignore"):
             used = clean_rows(problem.astype(np.dtype(float)), settings.family, design_row_sizes(X))[0].weight > 0
         problem = problem._replace(X=X).for_engine().rows(np.flatnonzero(used)).astype(np.dtype(float))
+        if settings.dtype != read_dtype(None) and not settings.family.is_custom:
+            # Scores are small differences of large sums, so they are found in the best precision that is at hand.
+            settings = settings._replace(dtype=read_dtype(None), tol=min(settings.tol, 1e-8))
         return cls(settings._replace(expected=False), problem, terms, terms.read_keep(keep))
 
     @cached_property

@@ -83,7 +83,10 @@ class Walk:
         small, big = (jax.tree.map(lambda a, b: np.where(adds, a, b), *order) for order in (pair, pair[::-1]))
         stat, score = self.criterion.test(small, big, owner)
         passes = np.where(adds, score < np.log(rule.alpha_in), score > np.log(rule.alpha_out))
-        return score, stat, np.where(passes, np.where(adds, score, -score), np.inf), tie
+        merit = np.where(passes, np.where(adds, score, -score), np.inf)
+        # Nothing can be tested against a model that failed, which gives way to the best that does not.
+        escapes = np.isnan(before.loss) & ~np.isnan(fits.loss)
+        return score, stat, np.where(escapes, fits.loss + 2 * fits.rank, merit), tie
 
 
 def _choose(

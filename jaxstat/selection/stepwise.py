@@ -88,7 +88,7 @@ def _warn_of_omissions(space: Space, steps: tuple[Step, ...], chosen: np.ndarray
     for step in steps:
         lost = step.status >= Status.NOT_CONVERGED
         failed[step.term[lost]] = True
-        aliased[step.term[~lost & (step.df == 0)]] = True
+        aliased[step.term] = ~lost & (step.df == 0)
     causes = (
         (failed, "a fit did not converge, so a move was left out for"),
         (aliased & ~chosen, "aliased with other terms, and left out:"),
