@@ -8,6 +8,7 @@ import sys
 import numpy as np
 
 import benchmarks.linear
+import benchmarks.multivariate
 import benchmarks.selection  # noqa: F401
 from benchmarks.harness import measure
 from benchmarks.workloads import WORKLOADS

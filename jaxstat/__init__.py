@@ -18,6 +18,14 @@ from jaxstat.models.general import mle
 from jaxstat.models.multiple import mlm
 from jaxstat.models.predictor import LinearPredictor, linear_predictor
 from jaxstat.models.regression import glm, lm, quantreg
+from jaxstat.multivariate.components import PCA
+from jaxstat.multivariate.discriminant import lda, qda
+from jaxstat.multivariate.hclust import Tree, hclust
+from jaxstat.multivariate.kmeans import KMeans, kmeans
+from jaxstat.multivariate.known import bayes_rule, classifier, optimum_error_rate
+from jaxstat.multivariate.normal import LDA, QDA
+from jaxstat.multivariate.pca import equicorrelation_test, pca, pca_from_cov
+from jaxstat.multivariate.rules import Rule
 from jaxstat.resampling.bootstrap import bootstrap
 from jaxstat.resampling.result import Bootstrap
 from jaxstat.resampling.searches import SelectionBootstrap
@@ -37,6 +45,9 @@ from jaxstat.selection.subsets import Subsets, best_subsets
 __version__ = "0.2.0"
 
 __all__ = [
+    "LDA",
+    "PCA",
+    "QDA",
     "Bootstrap",
     "ConvergenceError",
     "CrossValidation",
@@ -46,6 +57,7 @@ __all__ = [
     "Fit",
     "FitWarning",
     "GLMFit",
+    "KMeans",
     "LinearFit",
     "LinearPredictor",
     "MLEFit",
@@ -53,25 +65,37 @@ __all__ = [
     "MultivariateFit",
     "QuantileFit",
     "Region",
+    "Rule",
     "Screen",
     "SelectionBootstrap",
     "Status",
     "Stepwise",
     "Subsets",
     "Test",
+    "Tree",
     "adjust",
     "anova",
+    "bayes_rule",
     "best_subsets",
     "bootstrap",
+    "classifier",
     "compare",
     "cross_validate",
     "datasets",
+    "equicorrelation_test",
     "glm",
+    "hclust",
+    "kmeans",
+    "lda",
     "linear_predictor",
     "lm",
     "mle",
     "mlm",
+    "optimum_error_rate",
+    "pca",
+    "pca_from_cov",
     "plot",
+    "qda",
     "quantreg",
     "screen",
     "stepwise",

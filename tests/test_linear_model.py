@@ -225,3 +225,28 @@ def test_models_that_cannot_be_compared(small, big, message):
     d = frame().assign(holed=lambda d: d.z.where(d.index > 0))
     with pytest.raises(js.DataError, match=message):
         js.compare(js.lm(small, d), js.lm(big, d))
+
+
+def test_large_means_and_exact_fits():
+    d = frame().assign(t=1.7e9 + np.arange(90))
+    far, near = js.lm("y ~ t + x", d), js.lm("y ~ I(t - 1.7e9) + x", d)
+    close(far.test().stat, near.test().stat, 1e-6)
+    close(far.region().half_axes.prod(), near.region().half_axes.prod(), 1e-5)
+    assert far.region().contains(far.coef) and not far.region().contains(far.coef + np.array([1, 0, 0]))
+    close(js.lm(d[["t", "x"]].assign(Intercept=1.0), d.y).vif, near.vif, 1e-6)
+    with pytest.raises(js.DataError, match="not nested"):
+        js.compare(js.lm("y ~ 0 + t", d), js.lm("y ~ z", d))
+    exact = js.lm("I(1 + 2 * x) ~ I(x + 1000) + z", d)
+    assert list(np.isnan(js.anova(exact).pvalue)) == [False, True] and np.isnan(exact.cooks_distance).all()
+    assert np.isnan(js.glm("k ~ w", d.assign(k=d.w**2), family="poisson", link="identity").interval(dict(w=[-9]))).all()
+
+
+def test_type_3_contrasts_are_over_the_levels_in_use():
+    d = frame().assign(side=lambda d: (d.g == "c") | (d.index < 40), yes=lambda d: d.h == "u")
+    with quietly():
+        expected = js.anova(js.lm("y ~ g * x", d[~d.side]), 3)
+        close(js.anova(js.lm("y ~ g * x", d, by="side"), 3).loc[False], expected)
+        close(js.anova(js.lm("y ~ g * x", d, freq=~d.side), 3), expected)
+        separated = js.glm("k ~ g + x", d.assign(k=d.k * (d.g != "c")), family="poisson", cov="HC0")
+    close(js.anova(js.lm("y ~ yes * x", d), 3).stat, js.anova(js.lm("y ~ h * x", d), 3).stat)
+    close(js.anova(separated).stat, [np.nan, separated.test("x = 0").stat])

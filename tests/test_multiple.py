@@ -51,6 +51,7 @@ def test_regions_cover_and_tests_hold_their_size():
     for test in (result.wilks, result.pillai, result.hotelling, result.bartlett):
         close((test.pvalue < 0.1).mean(), 0.1, atol=margin)
     close(fit[7].coef, js.mlm(X, Y[7]).coef)
+    assert fit[:3].table().loc[(2, "y1", "x0"), "coef"] == fit.coef[2, 1, 1]
     close(js.anova(fit[:3]).loc[2], js.anova(fit[2]))
     assert result.table().loc[(5, "roy"), "value"] == result.roy.value[5] and "lower bound" in str(result) + str(fit)
 

@@ -65,3 +65,15 @@ def test_many_rows_are_counted_in_cells():
     assert len(figure.axes[1].collections[0].get_offsets()) < 2000
     with pytest.raises(js.DataError, match="take a member"):
         js.plot.diagnostics(js.lm(X[:50, 0], X[:50].T))
+
+
+def test_multivariate_plots(d):
+    numbers, rule = d[[ODD, "z", "y"]].set_index(d.g), js.lda(f"g ~ `{ODD}` + z + y", d)
+    pca, (_, axes) = js.pca(numbers), plt.subplots(1, 2)
+    close(js.plot.scree(pca, ax=axes[0]).lines[0].get_ydata(), pca.variances)
+    close(js.plot.biplot(pca, ax=axes[1]).collections[0].get_offsets(), pca.scores[:, :2])
+    assert ODD in texts(axes[1]) and "$\\a$" in texts(js.plot.dendrogram(js.hclust(numbers), 3))
+    drawn = js.plot.decision_regions(rule, at=dict(y=1))
+    corner = {ODD: [d[ODD].min()], "z": [d.z.min()], "y": [1]}
+    assert rule.classes[drawn.collections[0].get_array()[0, 0]] == rule.predict(corner)[0] and "_b" in texts(drawn)
+    assert "z" in texts(js.plot.decision_regions(js.classifier(js.glm("I(y > 0) ~ z + _u + g", d, family="binomial"))))

@@ -104,3 +104,12 @@ def test_what_follows_a_quantile_fit():
         with pytest.raises(js.DataError):
             refused()
     assert isinstance(small.table(), pd.DataFrame) and "Quantile regression (0.5)" in str(small)
+
+
+def test_errors_with_weights_large_means_and_ties():
+    rng = np.random.default_rng(0)
+    x, Y = rng.normal(size=1000), rng.normal(size=(1000, 1000))
+    rejected = js.quantreg(x, Y, weights=np.where(np.arange(1000) % 5, 1, 10)).pvalue[:, 1] < 0.05
+    close(rejected.mean(), 0.05, atol=0.021)
+    close(js.quantreg(x, Y[0] / 50 + 1.7e9).se[1], js.quantreg(x, Y[0] / 50).se[1], 1e-3)
+    assert js.quantreg(x, np.where(np.arange(1000) % 5, 0, np.exp(Y[0]))).pvalue[1] > 0.99

@@ -45,6 +45,10 @@ def anova(fit: Any, type: int = 2) -> "pd.DataFrame":
     fit = fit._on_host
     design = fit._design if isinstance(fit, MultivariateFit) else fit
     refuse_penalised(design)
+    if type == 3 and np.ndim(fit.status) and np.any(fit.status) and design._static.labels.formula:
+        # Contrasts sum to zero over the levels that a member has.
+        members = design._member_labels or range(len(fit))
+        return pd.concat([anova(fit[i], 3) for i in range(len(fit))], keys=members, names=["member"])
     with host_arithmetic():
         origin = design._static.origin
         terms, X = terms_of_fit(

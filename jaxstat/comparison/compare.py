@@ -18,7 +18,7 @@ from jaxstat.results.base import DEVICE, TRACED, Result, to_device
 from jaxstat.results.fit import Fit
 from jaxstat.results.general import MLEFit
 from jaxstat.results.multiple import MultivariateFit
-from jaxstat.results.tables import Summary, count, number
+from jaxstat.results.tables import Summary, count, member_index, number
 
 CRITERIA = ("wilks", "pillai", "hotelling", "roy", "bartlett")
 
@@ -56,9 +56,9 @@ def scaled_gain(big: Fit, gain: Array, df: Array) -> Array:
     """The statistic from a fall in deviance."""
     if not big._static.settings.family.has_dispersion:
         return gain
-    xp, exact = namespace(gain, df), big._scale[2]
-    stat = gain / xp.maximum(df, 1) / big._scale[0]
-    return stat if exact is None else withhold(stat, exact)
+    stat = gain / namespace(gain, df).maximum(df, 1) / big._scale[0]
+    # In an exact fit, a gain at the level of rounding is one noise over another.
+    return withhold(stat, big._is_exact & ((gain <= 64 * big._rounding) | (big.df_resid <= 0)))
 
 
 def loss_of(fit: Any) -> Array:
@@ -90,8 +90,10 @@ def _regressions(small: Fit, big: Fit, check: bool) -> Test:
         return nested_test(big, _wald(small, big), df)
     if small._static.sandwich is not None:
         raise DataError("the smaller model has a sandwich covariance and the larger has none; give both the same")
-    by_likelihood = big._static.settings.family.extra
-    gain = 2 * (big.loglik - small.loglik) if by_likelihood else loss_of(small) - loss_of(big)
+    family = big._static.settings.family
+    if family.is_custom or family.extra:
+        return nested_test(big, _not_worse(2 * (big.loglik - small.loglik), big, check), df)
+    gain = loss_of(small) - loss_of(big)
     return nested_test(big, scaled_gain(big, gain, df), df)
 
 
@@ -112,10 +114,14 @@ def _likelihoods(small: MLEFit, big: MLEFit, check: bool) -> Test:
         hint = " on the parameters that the smaller model lacks" * any(lacking)
         raise DataError(f"a sandwich covariance rules out the likelihood ratio; use the larger fit's test{hint}")
     gain = 2 * (big.loglik - small.loglik)
+    return nested_test(big, _not_worse(gain, big, check), df)
+
+
+def _not_worse(gain: Array, big: Any, check: bool) -> Array:
     worse = gain < -(float(np.finfo(gain.dtype).eps) ** 0.6) * (1 + abs(big.loglik))
     if check and np.all(worse):
         raise DataError("the second model fits worse than the first, so the first is not nested in it")
-    return nested_test(big, withhold(gain, worse), df)
+    return withhold(gain, worse)
 
 
 def _several_responses(small: MultivariateFit, big: MultivariateFit, check: bool) -> "Manova":
@@ -161,10 +167,8 @@ class Manova(Result):
         blank = np.nan * last.stat
         cells = [(test.value, test.stat, *test.df, test.pvalue) for test in criteria]
         values = np.moveaxis(np.array([*cells, (blank, last.stat, last.df, blank, last.pvalue)]), (0, 1), (-2, -1))
-        lead = np.shape(blank)
-        index = pd.MultiIndex.from_product([*map(range, lead), CRITERIA], names=[*["member"] * len(lead), "test"])
-        columns = ["value", "stat", "df1", "df2", "pvalue"]
-        return pd.DataFrame(values.reshape(-1, 5), index if lead else index.get_level_values(0), columns)
+        index = member_index(np.shape(blank), pd.Index(CRITERIA, name="test"))
+        return pd.DataFrame(values.reshape(-1, 5), index, ["value", "stat", "df1", "df2", "pvalue"])
 
     def _describe(self) -> Summary:
         titles, rows = ("Wilks", "Pillai", "Hotelling-Lawley", "Roy", "Bartlett"), []

@@ -84,7 +84,7 @@ def _spans(big: Fit, small: Fit) -> bool:
     rng, target, rounding = np.random.default_rng(0), float(lead), 0.0
     for column, size in (*((X[..., j], 0) for j in range(X.shape[-1])), (offsets[0] - offsets[1], 1)):
         # Each column counts alike, whatever its units and origin.
-        centred = column - lead * column.mean(-1, keepdims=True)
+        centred = column - (lead or settings.intercept) * column.mean(-1, keepdims=True)
         spread = np.maximum(np.sqrt((centred**2).mean(-1, keepdims=True)), max(size * 1e-3, 1e-300))
         target = target + rng.uniform(1, 2) * centred / spread
         rounding = rounding + (np.abs(column).max(-1, keepdims=True) / spread * (spread > 1e-300)).max()
@@ -111,5 +111,9 @@ def check_same_sample(small: MLEFit, big: MLEFit) -> None:
     weights = [np.nan_to_num(1.0 if a is None else a) for sample in samples for a in (sample.weights, sample.freq)]
     if np.any(small.nobs != big.nobs) or np.any(weights[0] * weights[1] != weights[2] * weights[3]):
         raise DataError("the models were fitted to different rows: their missing values or weights differ")
+    for first, second in zip(*(sample.values for sample in samples), strict=False):
+        alike = len(samples[0].values) == len(samples[1].values) and first.ndim == second.ndim == axis + 1
+        if alike and not np.array_equal(first, second, equal_nan=True):
+            raise DataError("the models were fitted to different rows: a column of their data differs")
     if fingerprints(samples[0].values).isdisjoint(fingerprints(samples[1].values)):
         raise DataError("the models were fitted to different rows: their data have no column in common")

@@ -4,7 +4,6 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.predictor import centred_rows
-from jaxstat.errors import Status
 from jaxstat.inference.estimate import Estimate
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import Block, at_estimate
@@ -17,11 +16,12 @@ class Spans:
         """Hypotheses are about the linear predictor less `offset`."""
         settings, solution, data = fit._static.settings, fit._solution, fit._data
         at = at_estimate(Block(data.astype(settings.dtype), solution, ()), settings)
-        self.fit, self.sound = fit, fit.status != Status.SEPARATED and solution.root.any() and not fit._meat[1]
+        self.fit, self.sound = fit, solution.root.any() and not fit._meat[1]
         if self.sound:
+            used = at.used & np.isfinite(at.eta)
             root = fit._covariance_root[: len(fit.names)]
-            white = centred_rows(data.X[at.used], solution.shift, settings.intercept) @ root
-            targets = np.c_[columns[at.used], (at.eta - (0 if offset is None else offset))[at.used]]
+            white = centred_rows(data.X[used], solution.shift, settings.intercept) @ root
+            targets = np.c_[columns[used], (at.eta - (0 if offset is None else offset))[used]]
             coordinates = np.linalg.lstsq(white, targets, rcond=1e-10)[0]
             self.columns, self.estimate = coordinates[:, :-1], coordinates[:, -1]
 
@@ -31,6 +31,9 @@ class Spans:
             return np.nan
         root = self.fit._covariance_root[: len(self.fit.names)]
         whole, part = _basis(root.T if outer is None else self.columns[:, outer]), _basis(self.columns[:, inner])
+        if whole.shape[1] - part.shape[1] != df:
+            # Some of the directions lie in separated rows alone.
+            return np.nan
         directions = np.linalg.svd(whole - part @ (part.T @ whole))[0][:, :df].T
         estimate = Estimate(directions @ self.estimate, directions, self.fit._estimate.df, meat=self.fit._meat[0])
         return float(estimate.test(0, "two-sided").stat)
@@ -38,5 +41,8 @@ class Spans:
 
 def _basis(vectors: np.ndarray) -> np.ndarray:
     length = np.linalg.norm(vectors, axis=0)
-    left, values, _ = np.linalg.svd(vectors[:, length > 0] / length[length > 0], full_matrices=False)
+    left, values, _ = np.linalg.svd(
+        vectors[:, length > 1e-11 * length.max(initial=0)] / length[length > 1e-11 * length.max(initial=0)],
+        full_matrices=False,
+    )
     return left[:, values > 1e-11]

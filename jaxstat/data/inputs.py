@@ -40,6 +40,8 @@ class Labels(NamedTuple):
     """The options that named a column, each with that column."""
     events: tuple[tuple[str, str], ...] = ()
     """Each text response, with the value that counts as the event."""
+    levels: tuple = ()
+    """The two values of a single text response."""
 
 
 class Inputs(NamedTuple):
@@ -201,11 +203,11 @@ def _responses(columns: list["Column"], binary: bool) -> tuple[Array, Labels]:
 
     if not columns:
         raise DataError("y is a frame with no columns")
-    values, events = zip(*(response_numbers(column, binary) for column in columns), strict=True)
+    values, levels = zip(*(response_numbers(column, binary) for column in columns), strict=True)
     names = tuple(column.name for column in columns)
-    noted = tuple((name, event) for name, event in zip(names, events, strict=True) if event is not None)
+    noted = tuple((name, str(pair[1])) for name, pair in zip(names, levels, strict=True) if pair)
     if len(columns) == 1:
-        return values[0], Labels((), False, names[0], events=noted)
+        return values[0], Labels((), False, names[0], events=noted, levels=levels[0])
     return np.stack(values), Labels((), False, members=names, events=noted)
 
 

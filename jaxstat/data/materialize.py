@@ -109,6 +109,8 @@ class Materializer(PandasMaterializer):
         if raw.dtype.kind in "mM":
             self.uses_days.append(expr)
             return days(raw)
+        if self.sum_coded and raw.dtype.kind == "b":
+            return 2.0 * raw.to_numpy() - 1
         return raw.to_numpy(np.float64, na_value=np.nan)
 
     def _categorical(self, expr: str, values: pd.Series, levels: list | None) -> pd.Categorical:

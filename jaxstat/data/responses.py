@@ -22,10 +22,10 @@ def formula_response(side: Side, frame: Frame, scope: Mapping[str, Any]) -> Colu
     return Column(name, values[:, 0], np.isnan(values[:, 0]))
 
 
-def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, str | None]:
-    """The response as numbers and, if it was two-valued text, the value that counts as 1: the later of the two."""
+def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, tuple]:
+    """The response as numbers and, if it was two-valued text, the values that count as 0 and as 1."""
     if not (binary and column.is_categorical):
-        return column.numbers(), None
+        return column.numbers(), ()
     levels = column.values.remove_unused_categories().categories
     if len(levels) == 1 and len(column.values.categories) == 2:
         levels = column.values.categories
@@ -35,4 +35,4 @@ def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, str | No
         column.refuse_numbers_as_text()
         shown = ", ".join(map(repr, levels[:5]))
         raise DataError(f"the binomial response '{column.name}' must have two values, but has {len(levels)} ({shown})")
-    return np.where(column.missing, np.nan, np.asarray(column.values == levels[1], np.float64)), str(levels[1])
+    return np.where(column.missing, np.nan, np.asarray(column.values == levels[1], np.float64)), tuple(levels.tolist())

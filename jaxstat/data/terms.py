@@ -92,7 +92,7 @@ def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = F
     parts = (part for entry in spec.structure or () for scoped in entry.scoped_terms for part in scoped.factors)
     usable = np.ones(len(X), bool)
     for name, values in problem.vectors.items():
-        usable &= np.atleast_2d(values > 0 if name in ("weights", "trials") else ~np.isnan(values)).any(0)
+        usable &= np.atleast_2d(values > 0 if name in ("weights", "freq", "trials") else ~np.isnan(values)).any(0)
     if sum_coded:
         blocks = recode(labels.coding, frame, terms, usable, True)
     elif any(not part.reduced and is_factor(part.factor.expr) for part in parts):

@@ -3,6 +3,8 @@
 Nothing here calls a batched LAPACK kernel inside XLA: on JAX 0.10 two of them at once can deadlock a two-core machine.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,22 +74,60 @@ def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
     matrix = xp.where(xp.isfinite(matrix).all((-2, -1), keepdims=True), matrix, 0)
     scale = xp.sqrt(xp.abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
     scale = xp.where(scale > 0, scale, 1)
-    balanced = matrix / scale[..., None] / scale[..., None, :]
-    return scale, *(np.linalg.eigh(balanced) if xp is np else lax.map(_eigh, balanced))
+    return scale, *eigen(matrix / scale[..., None] / scale[..., None, :])
 
 
-_eigh = sequential_vmap(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """Of finite symmetric matrices, smallest first."""
+    return tuple(np.linalg.eigh(matrix)) if isinstance(matrix, np.ndarray) else _traced_eigen(matrix)
 
 
-def singular(matrix: Array) -> tuple[Array, Array]:
+def singular(matrix: Array) -> tuple[Array, ...]:
     """Each finite matrix's singular values, largest first, and its left vectors as columns."""
-    if isinstance(matrix, np.ndarray):
-        return np.linalg.svd(matrix, full_matrices=False)[1::-1]
-    return jnp.vectorize(_svd, signature="(m,n)->(k),(m,k)")(matrix)
+    return (
+        np.linalg.svd(matrix, full_matrices=False)[1::-1]
+        if isinstance(matrix, np.ndarray)
+        else _traced_singular(matrix)
+    )
 
 
-def _svd(matrix: Array) -> tuple[Array, ...]:
-    return tuple(jnp.linalg.svd(matrix, full_matrices=False)[1::-1])
+def _one_at_a_time(decompose: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, Array]:
+    values, vectors = lax.map(sequential_vmap(decompose), matrix.reshape(-1, *matrix.shape[-2:]))
+    return values.reshape(*matrix.shape[:-2], -1), vectors.reshape(*matrix.shape[:-1], -1)
+
+
+def _eigen_tangents(values: Array, vectors: Array, change: Array) -> tuple[Array, Array]:
+    """The vectors of values that tie are held still."""
+    moved = change @ vectors
+    inner, gaps = vectors.mT @ moved, values[..., None, :] - values[..., None]
+    turn = vectors @ (inner / jnp.where(gaps == 0, jnp.inf, gaps))
+    if vectors.shape[-2] > vectors.shape[-1]:
+        turn = turn + (moved - vectors @ inner) / jnp.where(values == 0, jnp.inf, values)[..., None, :]
+    return jnp.diagonal(inner, axis1=-2, axis2=-1), turn
+
+
+@jax.custom_jvp
+def _traced_eigen(matrix: Array) -> tuple[Array, Array]:
+    return _one_at_a_time(lambda one: tuple(jnp.linalg.eigh(one)), matrix)
+
+
+@_traced_eigen.defjvp
+def _eigen_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    found = _traced_eigen(*primals)
+    return found, _eigen_tangents(*found, (tangents[0] + tangents[0].mT) / 2)
+
+
+@jax.custom_jvp
+def _traced_singular(matrix: Array) -> tuple[Array, Array]:
+    return _one_at_a_time(lambda one: tuple(jnp.linalg.svd(one, full_matrices=False))[1::-1], matrix)
+
+
+@_traced_singular.defjvp
+def _singular_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values, vectors = _traced_singular(*primals)
+    half = tangents[0] @ primals[0].mT
+    squares, turn = _eigen_tangents(values**2, vectors, half + half.mT)
+    return (values, vectors), (squares / jnp.where(values > 0, 2 * values, jnp.inf), turn)
 
 
 def orient(vectors: Array) -> Array:

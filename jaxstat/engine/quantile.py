@@ -124,7 +124,7 @@ def quantile_single(settings: Settings, problem: Problem, solution: Solution, co
     if compiled:
         padded = pad(problem, 0, padded_length(max(len(problem.y), 64), 4), settings.dtype)
         packed = run_compiled(
-            _fit_members, settings, padded, Solution(*member[:3], None, None, None, member.status, None)
+            _fit_members, settings, padded, Solution._make([*member[:3], None, None, None, member.status, *[None] * 5])
         )
         return jax.tree.map(itemgetter(0), _unpacked(member, packed))
     if len(problem.y) < TALL_ROWS or solution.status >= Status.NOT_CONVERGED:

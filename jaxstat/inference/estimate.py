@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.engine.basis import gram_schmidt
 from jaxstat.engine.linalg import balanced_root, matvec, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice
@@ -22,6 +23,34 @@ class Test(NamedTuple):
 def check_level(level: float) -> None:
     if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):
         raise DataError(f"level must lie between 0 and 1, such as 0.95; got {level!r}")
+
+
+def whiten(root: Array, meat: Array, excused: Array) -> tuple[Array, Array, Array]:
+    """Square roots of the covariance `root @ meat @ root.T` and of its inverse, and whether it is singular.
+
+    The covariance itself is not formed: it would lose twice the digits to nearly collinear columns.
+    """
+    xp, q = namespace(root, meat), root.shape[-2]
+    lead = np.broadcast_shapes(root.shape[:-2], np.shape(excused), () if meat is None else meat.shape[:-2])
+    root, stand_in = xp.broadcast_to(root, lead + root.shape[-2:]), xp.eye(*root.shape[-2:], dtype=root.dtype)
+
+    def orthogonalise(lost: Array) -> list[Array]:
+        rows = xp.where(lost[..., None, None], stand_in, root).reshape(-1, *root.shape[-2:])
+        rounding = float(np.finfo(rows.dtype).eps) ** 0.85 * xp.sqrt((rows * rows).sum(-1))
+        return [a.reshape(lead + a.shape[1:]) for a in gram_schmidt(rows, rounding, xp.ones(rounding.shape, bool))]
+
+    lost = excused | ~xp.isfinite(root).all((-2, -1))
+    lost = lost | ~orthogonalise(lost)[3].all(-1)
+    relations, factor, length, kept = orthogonalise(lost)
+    whitener = (relations / xp.where(kept, length, 1)[..., None]).mT
+    if meat is None:
+        return factor, whitener, lost
+    # Few clusters make a sandwich singular.
+    basis = whitener.mT @ root
+    inner = basis @ meat @ basis.mT
+    scale, second, lost = balanced_root(inner, lost)
+    second, inner = second / scale[..., None], xp.where(lost[..., None, None], xp.eye(q, dtype=root.dtype), inner)
+    return factor @ inner @ second, whitener @ second, lost
 
 
 class Estimate(NamedTuple):
@@ -101,10 +130,9 @@ class Estimate(NamedTuple):
         xp, q = namespace(self.value, value), self.value.shape[-1]
         if alternative != "two-sided" and q != 1:
             raise DataError(f"alternative={alternative!r} needs a hypothesis of one row, and this has {q}")
-        # Few clusters make a sandwich covariance singular.
-        error, root, missing = balanced_root(self.finite_cov(), self.lacks_any())
-        distance = (self.value - value) / error
-        square = (vecmat(distance, root) ** 2).sum(-1)
+        _, whitener, missing = whiten(self.root, self.meat, self.lacks_any())
+        distance = self.value - value
+        square = (vecmat(distance, whitener) ** 2).sum(-1)
         pvalue = f_tail(square / q, q, self._denominator())
         if alternative != "two-sided":
             pvalue = xp.where((distance[..., 0] > 0) == (alternative == "greater"), pvalue / 2, 1 - pvalue / 2)

@@ -90,6 +90,7 @@ def _read(
     inputs = read_inputs(design, y[..., 0], data, None, intercept, options, False, scope)
     check_alignment(rows, {"X": None if rows is not None else design, "Y": source, **options})
     names = tuple(f"y{j}" for j in range(y.shape[-1])) if frame is None else tuple(frame.names)
+    names = (str(source.name),) if frame is None and getattr(source, "name", None) else names
     return inputs._replace(on_device=inputs.on_device or namespace(source) is not np), y.mT, names
 
 
@@ -112,7 +113,8 @@ def _fit_all(fit: LinearFit, y: Array) -> tuple[Responses, Array]:
             residual, coordinates = residual - step @ white.mT, coordinates + step
         coef = coordinates @ solution.root.mT + level * (np.arange(white.shape[-1]) == 0)
         error, size = (residual * weight) @ residual.mT, ((y * y) @ weight.mT)[..., 0]
-        return coef, error, xp.diagonal(error, axis1=-2, axis2=-1) <= (256 * np.finfo(y.dtype).eps) ** 2 * size
+        size = size + total[..., 0] * ((coef * solution.shift[..., None, :]) ** 2).sum(-1)
+        return coef, error, xp.diagonal(error, axis1=-2, axis2=-1) <= (16 * np.finfo(y.dtype).eps) ** 2 * size
 
     if namespace(fit._solution.coef, y) is not np or fit._solution.status.ndim == 0:
         coef, error, exact = project(fit, y)

@@ -6,15 +6,14 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import as_numbers, is_pandas
-from jaxstat.data.inputs import open_frame
+from jaxstat.data.variables import Variables, read_moments
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, is_whole
 from jaxstat.models.options import read_dtype
 from jaxstat.results.base import Result, computed, derived, to_device
 from jaxstat.results.multiple import correlation
-from jaxstat.results.tables import Summary, number
+from jaxstat.results.tables import Summary, member_index, number
 
 
 def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredictor":
@@ -22,18 +21,13 @@ def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredic
 
     `response` lists positions, or names if the input is pandas. Leading axes are a batch.
     """
-    on_device, labelled = namespace(mean, cov) is not np, is_pandas(cov)
-    if labelled and not (cov.index.equals(cov.columns) and (not is_pandas(mean) or mean.index.equals(cov.index))):
-        raise DataError("mean and cov must name the same variables in the same order")
-    given = cov.columns if labelled else mean.index if is_pandas(mean) else None
-    mean, cov = (as_numbers(values, name).astype(read_dtype(None)) for values, name in ((mean, "mean"), (cov, "cov")))
-    if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
-        raise DataError(f"mean has shape {mean.shape}, so cov must be square and as wide; it has shape {cov.shape}")
-    names = [f"x{j}" for j in range(mean.shape[-1])] if given is None else list(map(str, given))
+    on_device = namespace(mean, cov) is not np
+    cov, (mean,), variables = read_moments(cov, read_dtype(None), mean=mean)
+    xp, names = namespace(mean, cov), variables.names
+    lead = np.broadcast_shapes(mean.shape[:-1], cov.shape[:-2])
+    cov = xp.broadcast_to(cov, lead + cov.shape[-2:])
     chosen = _positions(response, names)
     others = np.setdiff1d(np.arange(len(names)), chosen)
-    if not is_traced(mean, cov):
-        _check_moments(mean, cov)
 
     with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
         scale, root, singular = balanced_root(cov[..., others[:, None], others])
@@ -44,7 +38,11 @@ def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredic
         white = root.mT @ cov[..., others[:, None], chosen]
         coef = root @ white
         intercept = mean[..., chosen] - (mean[..., None, others] @ coef)[..., 0, :]
-    labels = (tuple(names[j] for j in chosen), tuple(names[j] for j in others), given is not None)
+    labels = (
+        tuple(names[j] for j in chosen),
+        Variables(len(others), tuple(names[j] for j in others) if variables.given else None),
+        tuple(names[j] for j in others),
+    )
     result = LinearPredictor(labels, (intercept, coef, own, white.mT @ white, singular))
     return to_device(result) if on_device and not is_traced(intercept) else result
 
@@ -60,22 +58,10 @@ def _positions(response: Any, names: list[str]) -> np.ndarray:
     return np.array(positions) % len(names)
 
 
-def _check_moments(mean: np.ndarray, cov: np.ndarray) -> None:
-    if not (np.isfinite(mean).all() and np.isfinite(cov).all()):
-        raise DataError("mean and cov must be finite")
-    scale = np.sqrt(np.abs(np.diagonal(cov, axis1=-2, axis2=-1)))
-    scale[scale == 0] = 1
-    balanced = cov / scale[..., None] / scale[..., None, :]
-    if np.abs(balanced - balanced.mT).max() > 1e-6:
-        raise DataError("cov must be symmetric")
-    if np.linalg.eigvalsh(balanced).min() < -1e-6:
-        raise DataError("cov is not a covariance matrix: it gives some combination a negative variance")
-
-
 class LinearPredictor(Result):
     """For `m` responses and `r` predictors. A member of a batch whose predictors are collinear is NaN."""
 
-    _static: tuple[tuple[str, ...], tuple[str, ...], bool]
+    _static: tuple[tuple[str, ...], Variables, tuple[str, ...]]
 
     @property
     def responses(self) -> list[str]:
@@ -83,7 +69,7 @@ class LinearPredictor(Result):
 
     @property
     def names(self) -> list[str]:
-        return list(self._static[1])
+        return list(self._static[2])
 
     @derived
     def intercept(self) -> Array:
@@ -117,16 +103,16 @@ class LinearPredictor(Result):
     @computed
     def predict(self, new: Any) -> Array:
         """From rows of the predictors, `(k, r)`, to `(k, m)`. A frame is read by name if the input had names."""
-        frame = open_frame(new)
-        values = (
-            as_numbers(new, "new") if frame is None else frame.matrix(self.names if self._static[2] else frame.names).T
-        )
-        values = values[:, None] if values.ndim == 1 and len(self.names) == 1 else values
-        if values.shape[-1:] != (len(self.names),):
-            raise DataError(
-                f"new has shape {values.shape}, but needs a column for each of {len(self.names)} predictors"
-            )
-        return values @ self.coef + (self.intercept[..., None, :] if values.ndim > 1 else self.intercept)
+        values = self._static[1].read(new) @ self.coef + self.intercept[..., None, :]
+        return values[..., 0, :] if np.ndim(new) == 1 and len(self.names) > 1 else values
+
+    def table(self) -> Any:
+        """The intercept and the slopes, by `term`, with a column for each response."""
+        import pandas as pd
+
+        cells = np.concatenate([self.intercept[..., None, :], self.coef], -2)
+        index = member_index(cells.shape[:-2], pd.Index(["Intercept", *self.names], name="term"))
+        return pd.DataFrame(cells.reshape(-1, cells.shape[-1]), index, self.responses)
 
     def _describe(self) -> Summary:
         first = (0,) * (self.coef.ndim - 2)

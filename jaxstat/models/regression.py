@@ -103,6 +103,10 @@ def quantreg(
     inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
     stopping = read_stopping(None, 1, dtype)
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *stopping, quantile=True)
+    if tau.ndim > 1 and inputs.groups is not None:
+        raise DataError("with by=, quantile must be one number")
+    if tau.ndim > 1 and inputs.problem.size is None and not is_traced(tau):
+        inputs = inputs._replace(labels=inputs.labels._replace(members=tuple(tau[:, 0].tolist())))
     tau = namespace(tau).where((tau > 0) & (tau < 1), tau, np.nan).astype(dtype)
     return fit_model(QuantileFit, settings, inputs, "kernel", parameters=tau)
 

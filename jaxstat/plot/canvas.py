@@ -23,6 +23,8 @@ def one_axes(ax: Any, size: tuple[float, float] = (6, 4)) -> Any:
 
 def panels(ax: Any, count: int) -> list[Any]:
     """`count` axes: those given, or a grid in the place of the one given, or a grid in a new figure."""
+    if not count:
+        raise DataError("there is nothing to plot")
     columns = min(count, 3 if count <= 9 else 4)
     rows = math.ceil(count / columns)
     if np.size(ax) > 1 or (ax is not None and count == 1):
@@ -30,7 +32,9 @@ def panels(ax: Any, count: int) -> list[Any]:
             raise DataError(f"the plot has {count} panels, but ax has {np.size(ax)}")
         return list(np.ravel(ax)[:count])
     ax = np.ravel(one_axes(ax, (3.6 * columns, 2.9 * rows)))[0]
-    figure, grid = ax.figure, ax.get_subplotspec().subgridspec(rows, columns)
+    figure, (left, bottom, right, top) = ax.figure, ax.get_position().extents
+    place = ax.get_subplotspec() or figure.add_gridspec(left=left, bottom=bottom, right=right, top=top)[0]
+    grid = place.subgridspec(rows, columns)
     ax.remove()
     return [figure.add_subplot(grid[i]) for i in range(count)]
 
@@ -40,6 +44,13 @@ def label(ax: Any, x: str, y: str, title: str | None = None) -> None:
     ax.set_ylabel(y, **PLAIN)
     if title is not None:
         ax.set_title(title, fontsize="medium", **PLAIN)
+
+
+def legend(ax: Any, marks: list[Any], names: list[str], title: str | None = None) -> None:
+    # Matplotlib would leave out a name that starts with an underscore.
+    box = ax.legend(marks, ["name"] * len(names), title=title, loc="upper left", bbox_to_anchor=(1, 1))
+    for text, name in zip(box.get_texts(), names, strict=True):
+        text.set(text=name, **PLAIN)
 
 
 def cloud(ax: Any, x: np.ndarray, y: np.ndarray) -> None:
@@ -77,7 +88,7 @@ def bins(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def finite(*arrays: Any) -> list[np.ndarray]:
-    keep = np.isfinite(sum(0 * np.asarray(values, float) for values in arrays))
+    keep = np.all([np.isfinite(values) for values in arrays], 0)
     return [np.asarray(values, float) if keep.all() else np.asarray(values, float)[keep] for values in arrays]
 
 
@@ -85,6 +96,6 @@ def single(result: Any, kinds: Any, wanted: str) -> Any:
     """`result` on the host, if it is of the right kind and no batch."""
     if not isinstance(result, kinds):
         raise DataError(f"this plot takes {wanted}; got {type(result).__name__}")
-    if np.ndim(getattr(result, "nobs", 0)):
+    if np.ndim(getattr(result, "status", 0)) and not hasattr(result, "draws"):
         raise DataError("this plot takes one fit; from a batch, take a member: fit[i]")
     return result._on_host

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxstat.errors import DataError, check_choice
-from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, finite, label, one_axes, panels, single
+from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, finite, label, legend, one_axes, panels, single
 from jaxstat.resampling.result import Bootstrap
 from jaxstat.resampling.searches import SelectionBootstrap
 from jaxstat.results.inference import Inference
@@ -40,9 +40,7 @@ def coefficients(fit: Any, names: Any = None, *, level: float = 0.95, method: st
     if len(coef) > 1:
         members = [str(name) for name in (fit._member_labels or range(len(coef)))[:count]]
         title = f"First {count} of {len(coef):,}" if len(coef) > count else None
-        legend = ax.legend(marks, ["member"] * count, title=title, loc="upper left", bbox_to_anchor=(1, 1))
-        for text, name in zip(legend.get_texts(), members, strict=True):
-            text.set(text=name, **PLAIN)
+        legend(ax, marks, members, title)
     ax.axvline(0, color=FAINT, linewidth=0.8)
     lost = ~np.isfinite(coef[:count]).any(0)
     titles = [fit.names[j] + " (no estimate)" * bool(lost[j]) for j in chosen]
@@ -62,7 +60,7 @@ def region(result: Any, names: Any = None, *, level: float | None = None, ax: An
         result, names = fit.region(names, 0.95 if level is None else level), None
     elif level is not None:
         raise DataError("level= is for a fit; a region has its own")
-    result = single(result, Region, "a fit or a region")
+    result = single(result, Region, "a fit or a region, such as an mlm fit's prediction_region")
     names = result.names[:2] if names is None else list(names)
     for name in names:
         check_choice("names", name, result.names)

@@ -25,7 +25,7 @@ def diagnostics(fit: Any, *, which: Any = None, response: Any = None, ax: Any = 
         ax: Axes for each panel, or one in whose place they are drawn. The figure is returned.
     """
     fit = _one_response(fit, response)
-    predictors = _predictors(fit)
+    predictors = predictors_of(fit)
     which = [*_PANELS, *list(predictors)[:_MOST_PREDICTORS]] if which is None else np.atleast_1d(which).tolist()
     for name in which:
         check_choice("which", name, [*_PANELS, *predictors])
@@ -54,6 +54,7 @@ def diagnostics(fit: Any, *, which: Any = None, response: Any = None, ax: Any = 
         else:
             x, levels = (fit.fitted, None) if kind else predictors[name]()
             _pattern(panel, x, residual, levels)
+            _as_dates(panel, fit, None if kind else name)
             panel.axhline(0, color=FAINT, linewidth=0.8)
             label(panel, f"Fitted {fit._static.labels.response}" if kind else name, title)
     return axes[0].figure
@@ -78,7 +79,9 @@ def response_curve(
         kind: As for `interval`, with `level` and `method`.
     """
     fit = _one_response(fit, response)
-    predictors, data = _predictors(fit), fit._data
+    if kind == "observation" and method != "wald":
+        raise DataError("no band holds for new observations at every point; leave method out")
+    predictors, data = predictors_of(fit), fit._data
     columns = {name: read() for name, read in predictors.items()}
     if not columns:
         raise DataError("the model has no predictor to plot against")
@@ -87,12 +90,7 @@ def response_curve(
         check_choice("the predictor", name, columns)
     used, (values, levels) = fit._rows_in_use, columns[x]
     grid = np.linspace(values[used].min(), values[used].max(), 200) if levels is None else np.unique(values[used])
-    new: dict[str, Any] = {
-        name: np.full(len(grid), _typical(column[used], own)) for name, (column, own) in columns.items()
-    }
-    new = {name: _as_given(fit, name, grid if name == x else new[name], columns[name][1]) for name in new}
-    new |= {name: [value] * len(grid) for name, value in (at or {}).items() if name != x}
-    rows = new if fit._static.labels.coding else np.column_stack(list(new.values()))
+    rows = rows_at(fit, columns, used, {x: grid}, at or {})
     # The curve is for a typical offset and weight, and the data are as they were.
     offset = None if data.offset is None else np.median(data.offset[used])
     weights = None if data.weights is None or kind == "mean" else np.median(data.weights[used])
@@ -109,8 +107,17 @@ def response_curve(
         ax.vlines(grid, low, high, color=ACCENT)
         ax.plot(grid, mean, "o", color=ACCENT)
     _name_levels(ax, levels)
+    _as_dates(ax, fit, x)
     band = f"{100 * level:g}% {'pointwise' if method == 'wald' else 'simultaneous'} limits for "
-    label(ax, x, fit._static.labels.response, band + ("the mean" if kind == "mean" else "a new observation"))
+    label(
+        ax,
+        x,
+        fit._static.labels.response,
+        band
+        + (
+            ("the quantile" if fit._static.settings.quantile else "the mean") if kind == "mean" else "a new observation"
+        ),
+    )
     return ax
 
 
@@ -121,7 +128,7 @@ def _one_response(fit: Any, response: Any) -> Fit:
     return fit if isinstance(fit, Fit) else fit.response(response or 0)
 
 
-def _predictors(fit: Fit) -> dict[str, Any]:
+def predictors_of(fit: Fit) -> dict[str, Any]:
     """For each variable, what reads its numbers and, for a factor, the levels that they stand for."""
     coding, origin, lead = fit._static.labels.coding, fit._static.origin, fit._static.settings.intercept
     if coding is None or origin is None:
@@ -137,6 +144,15 @@ def _predictors(fit: Fit) -> dict[str, Any]:
         return np.where(codes < 0, np.nan, codes), levels
 
     return {name: lambda name=name: read(name) for name in coding.columns}
+
+
+def rows_at(fit: Fit, columns: dict[str, Any], used: np.ndarray, grid: dict[str, Any], at: Mapping[str, Any]) -> Any:
+    """New rows in which some predictors run over a `grid`, and the others are `at` given values or typical ones."""
+    size, new = len(next(iter(grid.values()))), {}
+    for name, (values, levels) in columns.items():
+        numbers = grid[name] if name in grid else np.full(size, _typical(values[used], levels))
+        new[name] = [at[name]] * size if name in at and name not in grid else _as_given(fit, name, numbers, levels)
+    return new if fit._static.labels.coding else np.column_stack(list(new.values()))
 
 
 def _typical(values: np.ndarray, levels: list | None) -> Any:
@@ -171,6 +187,16 @@ def _pattern(ax: Any, x: np.ndarray, y: np.ndarray, levels: list | None = None) 
 
 def _jittered(x: np.ndarray, levels: list | None) -> np.ndarray:
     return x if levels is None else x + np.random.default_rng(0).uniform(-0.2, 0.2, len(x))
+
+
+def _as_dates(ax: Any, fit: Fit, name: str | None) -> None:
+    """Matplotlib too counts days from 1970."""
+    coding, origin = fit._static.labels.coding, fit._static.origin
+    if coding and origin and name in coding.times and origin.frame[name].values.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis_date()
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 
 def _name_levels(ax: Any, levels: list | None) -> None:

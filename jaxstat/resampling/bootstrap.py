@@ -10,7 +10,9 @@ import numpy as np
 from jaxstat.backend import Array
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.errors import DataError, FitWarning, Status, check_choice, is_whole
-from jaxstat.resampling.draws import settle_seed
+from jaxstat.models.seeds import settle_seed
+from jaxstat.multivariate.components import PCA
+from jaxstat.resampling.components import ComponentBootstrap, entries, entry_names, replicate_components
 from jaxstat.resampling.replicates import Statistic, as_floats, replicate
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting, row_labels
@@ -24,7 +26,7 @@ from jaxstat.selection.stepwise import Stepwise
 
 
 def bootstrap(
-    fit: ModelFit | Stepwise,
+    fit: ModelFit | Stepwise | PCA,
     reps: int = 2000,
     *,
     seed: Any = None,
@@ -43,6 +45,8 @@ def bootstrap(
         strata: Labels, or a column's name, of groups that keep their size.
         statistic: A pure function from a fit to a number or an array, which then stands in for `coef`.
     """
+    if isinstance(fit, PCA):
+        return _of_components(fit, reps, seed, kind, cluster, strata, statistic)
     search, fit = (fit, fit.fit) if isinstance(fit, Stepwise) else (None, fit)
     _check_arguments(fit, reps, kind, statistic)
     if search is not None and (statistic is not None or kind not in ("pairs", "bayesian")):
@@ -80,7 +84,7 @@ def bootstrap(
     draws, status = replicate(fit, scheme, reps, statistic)
     _warn_of_losses(fit, estimate, draws, status)
 
-    names = fit.names if statistic is None else [f"statistic{list(at) or ''}" for at in np.ndindex(estimate.shape)]
+    names = fit.names if statistic is None else _statistic_names(estimate)
     counts = (scheme.draw, used) if scheme.field == "freq" else None
     pivots = None if statistic else Deferred(partial(_pivots, fit, plan, reps))
     acceleration = Deferred(partial(_acceleration, fit, used, units, statistic))
@@ -89,10 +93,36 @@ def bootstrap(
     return to_device(result) if on_device else result
 
 
+def _of_components(pca: PCA, reps: int, seed: Any, kind: str, cluster: Any, strata: Any, statistic: Any) -> Bootstrap:
+    _check_arguments(pca, reps, kind, statistic)
+    check_choice("kind", kind, ("pairs", "bayesian"))
+    (seed, entropy), on_device, pca = settle_seed(seed), pca._place == DEVICE, pca._on_host
+    used = np.ones(len(pca._own_data("the bootstrap")[0]), bool)
+    labels = (
+        None if given is None else _labels(None, given, name, used)
+        for name, given in (("cluster", cluster), ("strata", strata))
+    )
+    units = Units.of(len(used), None, *labels)
+    estimate = entries(pca) if statistic is None else as_floats(statistic(pca))
+    draw = units.sampler(kind, entropy)
+    draws, status = replicate_components(pca, draw, reps, statistic)
+    _warn_of_losses(pca, estimate, draws, status)
+    names = entry_names(pca) if statistic is None else _statistic_names(estimate)
+    fits = min(units.size, JACKKNIFE_FITS)
+    acceleration = Deferred(lambda: units.acceleration(replicate_components(pca, units.jackknife, fits, statistic)[0]))
+    about = Resampling(kind, seed, tuple(names), (draw, used), acceleration, None)
+    result = (ComponentBootstrap if statistic is None else Bootstrap)(about, (estimate, draws, status))
+    return to_device(result) if on_device else result
+
+
+def _statistic_names(estimate: np.ndarray) -> list[str]:
+    return [f"statistic{list(at) or ''}" for at in np.ndindex(estimate.shape)]
+
+
 def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
-    if not isinstance(fit, ModelFit):
-        raise DataError(f"fit must be the result of lm, glm, mle or stepwise; got {type(fit).__name__}")
-    if fit._place == TRACED or fit._solution.status.ndim:
+    if not isinstance(fit, (ModelFit, PCA)):
+        raise DataError(f"fit must be the result of lm, glm, quantreg, mle, stepwise or pca; got {type(fit).__name__}")
+    if fit._place == TRACED or np.ndim(fit.status):
         raise DataError("fit must be one fit, outside jit, vmap and grad; from a batch, take a member: fit[i]")
     if fit.status >= Status.NOT_CONVERGED:
         raise DataError(f"fit has status {Status(int(fit.status)).name}, so there is nothing to resample")
@@ -103,13 +133,13 @@ def _check_arguments(fit: Any, reps: Any, kind: str, statistic: Any) -> None:
     check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
     if isinstance(fit, Fit) and fit._static.settings.quantile and kind not in ("pairs", "bayesian"):
         raise DataError("a quantile regression is resampled with kind='pairs' or 'bayesian'")
-    if kind == "parametric" and not isinstance(fit, Fit):
+    if kind == "parametric" and isinstance(fit, ModelFit) and not isinstance(fit, Fit):
         raise DataError("kind='parametric' needs a sampler, and an mle fit has none; use 'pairs' or 'bayesian'")
     if kind in ("residual", "wild") and not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares):
         raise DataError(f"kind={kind!r} is for least squares")
 
 
-def _labels(fit: ModelFit, given: Any, name: str, used: np.ndarray) -> np.ndarray:
+def _labels(fit: ModelFit | None, given: Any, name: str, used: np.ndarray) -> np.ndarray:
     codes = row_labels(fit, given, name, len(used))
     for row in np.flatnonzero(used & np.isnan(codes))[:1]:
         raise DataError(f"{name} is missing in row {row}, which the fit used")
@@ -120,7 +150,7 @@ def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
     return len(np.unique(a)) == len(np.unique(b)) == len(np.unique(a + 1j * b))
 
 
-def _warn_of_losses(fit: ModelFit, estimate: Array, draws: Array, status: Array) -> None:
+def _warn_of_losses(fit: Any, estimate: Array, draws: Array, status: Array) -> None:
     lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(len(draws), -1).any(-1).sum()
     problems = [f"not every replicate fitted cleanly: {status_counts(status)}"] * bool((status > fit.status).any())
     if lost:

@@ -97,7 +97,7 @@ class Bootstrap(Replicates):
         estimate, tails = self.estimate[..., None], np.array([1 - level, 1 + level]) / 2
         if method == "studentized":
             if self._static.pivots is None:
-                raise DataError("method='studentized' needs each replicate's standard errors, which a statistic lacks")
+                raise DataError("method='studentized' needs standard errors, which a statistic or a pca lacks")
             pivots, errors = self._static.pivots.value
             return estimate - errors[:, None] * self._summarise(
                 lambda draws, _: np.quantile(draws, tails[::-1]), pivots, (2,)

@@ -54,14 +54,15 @@ class Scheme(NamedTuple):
         )
 
 
-def row_labels(fit: ModelFit, given: Any, name: str, n: int) -> np.ndarray:
+def row_labels(fit: ModelFit | None, given: Any, name: str, n: int) -> np.ndarray:
     """Codes for the fit's `n` rows, from labels or a column's name. NaN where one is missing."""
-    origin = fit._static.origin
+    origin = None if fit is None else fit._static.origin
     if isinstance(given, str) and origin is None:
         raise DataError(f"{name}={given!r} names a column, but the fit did not come from a frame; pass an array")
-    fit._check_index(**{name: given})
+    if fit is not None:
+        fit._check_index(**{name: given})
     codes = cluster_codes(given, origin and origin.frame, name)
-    codes = codes[origin.rows] if isinstance(given, str) and origin.rows is not None else codes
+    codes = codes[origin.rows] if isinstance(given, str) and origin and origin.rows is not None else codes
     if len(codes) != n:
         raise DataError(f"{name} has {len(codes)} labels for the fit's {n} rows")
     return codes

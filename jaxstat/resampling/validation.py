@@ -9,7 +9,7 @@ import numpy as np
 from jaxstat.backend import Array
 from jaxstat.engine.blocks import host_arithmetic, run_blocks
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
-from jaxstat.resampling.draws import settle_seed
+from jaxstat.models.seeds import settle_seed
 from jaxstat.resampling.folds import Folds
 from jaxstat.resampling.held_out import held_out_loss
 from jaxstat.resampling.schemes import row_labels

@@ -96,10 +96,18 @@ class FitRows(FitTotals):
         return undefined | self._per_row(self._is_exact) if self._static.settings.family.has_dispersion else undefined
 
     @derived
+    def _rounding(self) -> Array:
+        """The Pearson statistic that rounding of the data alone could give."""
+        solution, size = self._solution, self._solution.nobs
+        if self._static.settings.family.name == "gaussian":
+            size = self._total(lambda at, _: at.rows.weight * at.rows.y**2)
+        if self._static.settings.family.is_least_squares:
+            size = size + self._weight * ((solution.coef * solution.shift) ** 2).sum(-1)
+        return (16 * float(np.finfo(size.dtype).eps)) ** 2 * size
+
+    @derived
     def _is_exact(self) -> Array:
-        (_, _, spent), family, solution = self._scale, self._static.settings.family, self._solution
-        size = self._total(lambda at, _: at.rows.weight * at.rows.y**2) if family.name == "gaussian" else solution.nobs
-        exact = solution.pearson <= (16 * float(np.finfo(size.dtype).eps)) ** 2 * size
+        exact, spent = self._solution.pearson <= self._rounding, self._scale[2]
         return exact if spent is None else exact | spent
 
     @derived
@@ -140,15 +148,17 @@ class FitRows(FitTotals):
         def of_part(fit: FitRows) -> Array:
             root, ridge = fit._expected_root, fit._unchecked_data.ridge
 
-            def sums(rows: Array, weight: Array, _: Array, freq: Array) -> Array:
-                total = (weight * freq)[..., None, :]
-                return namespace(rows).concatenate([total @ rows, total @ rows**2], axis=-2)
+            def total(power: int, centre: Array) -> Array:
+                def of_rows(rows: Array, weight: Array, _: Array, freq: Array) -> Array:
+                    return (weight * freq)[..., None, :] @ (rows - centre) ** power
 
-            moments: Array = sum(fit._weighted_rows(sums))
-            first, spread = moments[..., 0, :], moments[..., 1, :]
+                return sum(fit._weighted_rows(of_rows))
+
+            centre: Array = 0
             if not is_slope.all():
-                total = spread[..., ~is_slope]
-                spread = spread - first**2 / namespace(total).where(total > 0, total, 1)
+                sums = total(1, 0)
+                centre = sums / namespace(sums).where(sums[..., ~is_slope] != 0, sums[..., ~is_slope], 1)
+            spread = total(2, centre)[..., 0, :]
             value = (spread if ridge is None else spread + ridge) * (root**2).sum(-1)
             return withhold(value, ~fit.estimated | (root == 0).all(-1))[..., is_slope]
 

@@ -139,7 +139,7 @@ class Inference(Result):
         estimate = self._combine(np.eye(len(self.names), dtype=self._estimate.value.dtype)[chosen])
         radius = estimate.multiple(level, "scheffe", 1, len(chosen))
         titles = [self.names[i] for i in chosen]
-        return Region.of(titles, estimate.value, estimate.finite_cov(), radius, estimate.lacks_any())
+        return Region.of(titles, estimate.value, estimate.meat, radius, estimate.lacks_any(), estimate.root)
 
     def _positions(self, names: Any) -> list[int]:
         known = self.names

@@ -37,8 +37,9 @@ def row_limits(fit: FitEstimates, rows: NewRows, eta: Array, precision: Array, l
         return limits
 
     error, family = predictor_errors(fit, rows.X), fit._family
-    xp = namespace(eta, error, precision)
+    xp = namespace(eta, error, precision, level)
     missing = ~xp.isfinite(eta + error) | (False if precision is None else ~(precision > 0))
+    missing = missing | (family.room(eta) < 0)
     eta, error = xp.where(missing, family.harmless_eta, eta), xp.where(missing, 0, error)
     count, dimension = xp.maximum((~missing).sum(-1), 1), xp.maximum(fit.rank, 1)
     if precision is not None:

@@ -127,7 +127,7 @@ class FitMembers(ModelFit):
             labels = (
                 labels._replace(members=tuple(members))
                 if np.ndim(index)
-                else labels._replace(members=None, response=members)
+                else labels._replace(members=None, response=members if isinstance(members, str) else labels.response)
             )
         solution = jax.tree.map(lambda field: field[index], self._solution)
         model = model._replace(labels=labels, groups=groups, constants=None)

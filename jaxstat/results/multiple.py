@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
+from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.withhold import withhold
-from jaxstat.errors import DataError, Status
+from jaxstat.errors import DataError, Status, is_whole
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import check_level
 from jaxstat.results.base import Result, computed, derived
@@ -52,6 +53,8 @@ class MultivariateFit(Result):
         _by_response, ("coef", "se", "stat", "pvalue", "estimated", "fitted")
     )
 
+    cooks_distance, n_iter = _by_response("cooks_distance"), _of_design("n_iter")
+
     @property
     def responses(self) -> list[str]:
         return list(self._static)
@@ -74,17 +77,20 @@ class MultivariateFit(Result):
         data = jax.tree.map(lambda field: xp.expand_dims(field, lead), data)
         model = design._static
         return LinearFit(
-            model._replace(labels=model.labels._replace(members=self._static)), (solution, data._replace(y=y))
+            model._replace(labels=model.labels._replace(members=None if lead else self._static)),
+            (solution, data._replace(y=y)),
         )
 
     def response(self, name: Any) -> LinearFit:
         """The least-squares fit of one response, by name or position. It has all of `lm`'s members."""
-        if isinstance(name, str) and name not in self._static:
+        if name not in self._static and not (is_whole(name, -len(self._static)) and name < len(self._static)):
             raise DataError(f"there is no response {name!r}; they are {', '.join(map(repr, self._static))}")
-        j = self._static.index(name) if isinstance(name, str) else range(len(self._static))[name]
+        j = self._static.index(name) if isinstance(name, str) else name
         design, (y, coef, error) = self._arrays
         solution = design._solution._replace(coef=coef[..., j, :], pearson=error[..., j, j])
-        model = design._static._replace(labels=design._static.labels._replace(response=self._static[j]))
+        labels = design._static.labels
+        formula = labels.formula and f"{self._static[j]} ~{labels.formula.partition('~')[2]}"
+        model = design._static._replace(labels=labels._replace(response=self._static[j], formula=formula))
         return LinearFit(model, (solution, design._arrays[1]._replace(y=y[..., j, :])))
 
     def __bool__(self) -> bool:
@@ -141,7 +147,8 @@ class MultivariateFit(Result):
         xp, nobs, m = namespace(self._spread), self._design._solution.nobs, len(self._static)
         sound = xp.where(self._failed[..., None, None], np.eye(m, dtype=nobs.dtype), self._spread)
         # Against as many copies of the first response's own likelihood, which bring the constants and the weights.
-        volume = xp.linalg.slogdet(sound / sound[..., :1, :1])[1]
+        scale, root, _ = balanced_root(sound / sound[..., :1, :1])
+        volume = 2 * xp.log(scale / xp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
         return m * self._design.loglik - nobs * volume / 2
 
     @derived
@@ -173,8 +180,8 @@ class MultivariateFit(Result):
         """`(k, m)`."""
         if new is None:
             return self.fitted
-        xp = namespace(self._spread)
-        return xp.stack([self.response(j).predict(new) for j in range(len(self._static))], axis=-1)
+        columns = [self.response(j).predict(new) for j in range(len(self._static))]
+        return namespace(*columns).stack(columns, axis=-1)
 
     def _at(self, new: Any, kind: str, level: float, weights: Any) -> tuple[Array, Array]:
         """The predictions, and each row's multiple of the residual covariance's root."""

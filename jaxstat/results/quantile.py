@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace, special
+from jaxstat.engine.likelihood import solve_with
 from jaxstat.engine.linalg import balanced_root
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.predictor import centred_rows, product
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.inference.sandwich import Scores, meat
@@ -88,37 +89,50 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     data = jax.tree.map(xp.asarray, fit._unchecked_data).astype(settings.dtype)
     at, tau = at_estimate(Block(data, solution, ()), settings), xp.asarray(fit.quantile)[..., None]
     weights, freq = (xp.where(at.used, 1 if a is None else a, 0).astype(settings.dtype) for a in data[2:4])
-    residual, nobs = weights * (at.rows.y - at.eta), solution.nobs[..., None]
-    rounding = weights * float(np.finfo(settings.dtype).eps) ** 0.7 * (abs(at.rows.y) + abs(at.eta))
-    residual = xp.where(abs(residual) > rounding, residual, 0)
+    residual, share = _beyond_rounding(at, freq), weights * freq
+    # Each row's window follows a linear fit of the residuals' size.
+    X, total = finite_part(data.X)[0], share.sum(-1, keepdims=True)
+    sizes = share * xp.minimum(abs(residual), 20 * _spread(residual, freq))
+    mean = sizes.sum(-1, keepdims=True)
+    moment = xp.concatenate([mean[..., : settings.intercept], (sizes[..., None, :] @ X)[..., 0, :]], -1)
+    slopes = solve_with(solution.root, moment - mean * solution.shift)
+    local = xp.maximum(product(X, slopes, solution.shift, settings.intercept), mean / total / 4)
+    local = xp.where(local > 0, local, 1)
 
-    z = special(xp).ndtri(tau)
-    reach = (1.96**2 * 1.5 * xp.exp(-z * z) / (2 * np.pi) / (2 * z * z + 1) / nobs) ** (1 / 3)
-    reach = xp.minimum(reach, 0.9 * xp.minimum(tau, 1 - tau))
-    spread = _spread(residual, freq, nobs)
-    width = (special(xp).ndtri(tau + reach) - special(xp).ndtri(tau - reach)) * xp.where(spread > 0, spread, 1)
+    z, effective = special(xp).ndtri(tau), total**2 / (share * weights).sum(-1, keepdims=True)
+    reach = (1.96**2 * 1.5 * xp.exp(-z * z) / (2 * np.pi) / (2 * z * z + 1) / effective) ** (1 / 3)
+    reach, spread = xp.minimum(reach, 0.9 * xp.minimum(tau, 1 - tau)), _spread(residual / local, freq)
+    width = (special(xp).ndtri(tau + reach) - special(xp).ndtri(tau - reach)) * xp.where(spread > 0, spread, 1) * local
     density = (0.75 * xp.maximum(1 - (residual / width) ** 2, 0) / width).astype(settings.dtype)
 
     def whitened(rows: Array) -> Array:
-        white = centred_rows(finite_part(data.X[..., rows, :])[0], solution.shift, settings.intercept) @ solution.root
-        return white.mT * weights[..., None, rows]
+        return (centred_rows(X[..., rows, :], solution.shift, settings.intercept) @ solution.root).mT
 
     near = np.flatnonzero(density) if xp is np and density.ndim == 1 else slice(None)
     white, identity = whitened(near), xp.eye(p, dtype=settings.dtype)
     unused = (solution.root == 0).all(-2)[..., None] * identity
-    scale, root, singular = balanced_root((white * (freq * density)[..., None, near]) @ white.mT + unused)
+    scale, root, singular = balanced_root((white * (share * density)[..., None, near]) @ white.mT + unused)
     bread = (root / scale[..., None]) @ (root / scale[..., None]).mT
     middle, undefined = (tau * (1 - tau))[..., None] * identity, solution.nobs <= fit.rank
     if data.weights is not None or data.cluster is not None:
         signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
-        scores = Scores(whitened(slice(None)) * signs.astype(settings.dtype)[..., None, :], freq)
+        scores = Scores(whitened(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
         middle, undefined = meat("HC0", scores, fit.rank, data.cluster, data.copies)
     return bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0)
 
 
-def _spread(residual: Array, freq: Array, nobs: Array) -> Array:
+def _beyond_rounding(at: Fitted, freq: Array) -> Array:
+    """The residuals, with zero for those of the size of the data's rounding or the solver's."""
+    xp, eps = namespace(at.eta), float(np.finfo(at.eta.dtype).eps)
+    residual, size = xp.where(at.used, at.rows.y - at.eta, 0), xp.where(at.used, abs(at.rows.y), 0)
+    logs = (freq * xp.log(xp.where(size > 0, size, 1))).sum(-1) / (freq * (size > 0)).sum(-1)
+    scale = xp.fmin((freq * abs(residual)).sum(-1) / freq.sum(-1), 1e3 * xp.exp(logs))[..., None]
+    return xp.where(abs(residual) > 2 * eps * size + eps**0.7 * scale, residual, 0)
+
+
+def _spread(residual: Array, freq: Array) -> Array:
     """The smaller of the standard deviation and its normal equivalent from the quartiles, unless those coincide."""
-    xp = namespace(residual)
+    xp, nobs = namespace(residual), freq.sum(-1, keepdims=True)
     mean = (freq * residual).sum(-1, keepdims=True) / nobs
     deviation = xp.sqrt((freq * (residual - mean) ** 2).sum(-1, keepdims=True) / nobs)
     order = xp.argsort(residual, axis=-1)

@@ -7,11 +7,12 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.engine.linalg import balanced_root, orient, singular, vecmat
+from jaxstat.engine.linalg import orient, singular, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
+from jaxstat.inference.estimate import whiten
 from jaxstat.results.base import Result, computed, derived
-from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, number
+from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, member_index, number
 
 
 class Region(Result):
@@ -20,12 +21,15 @@ class Region(Result):
     _static: tuple[str, ...]
 
     @classmethod
-    def of(cls, names: Sequence[str], center: Array, cov: Array, radius: Array, missing: Array) -> "Region":
-        """The points within `radius` of `center`, in the metric of `cov`."""
-        scale, root, missing = balanced_root(cov, missing)
-        xp = namespace(center, root, radius)
-        scale = scale * xp.where(missing, 1, radius)[..., None].astype(scale.dtype)
-        return cls(tuple(names), (center, scale, root, missing))
+    def of(
+        cls, names: Sequence[str], center: Array, meat: Array, radius: Array, missing: Array, root: Array = None
+    ) -> "Region":
+        """The points within `radius` of `center`, in the metric of the covariance `root @ meat @ root.T`."""
+        factor, whitener, missing = whiten(
+            np.eye(len(names), dtype=center.dtype) if root is None else root, meat, missing
+        )
+        radius = namespace(missing, radius).where(missing, 1, radius)[..., None, None].astype(center.dtype)
+        return cls(tuple(names), (center, factor * radius, whitener / radius, missing))
 
     @property
     def names(self) -> list[str]:
@@ -49,22 +53,29 @@ class Region(Result):
     def _axes(self) -> tuple[Array, Array]:
         return singular(self._from_ball)
 
-    @derived
+    @property
     def _from_ball(self) -> Array:
         """Maps the unit ball onto the ellipsoid, less its centre."""
-        _, scale, root, _ = self._arrays
-        return scale[..., None] * namespace(root).linalg.inv(root).mT
+        return self._arrays[1]
 
     @computed
     def contains(self, point: Any) -> Array:
         """Whether it holds each point. The coordinates are along the last axis, and other axes broadcast."""
-        center, scale, root, missing = self._arrays
+        center, _, whitener, missing = self._arrays
         if hasattr(point, "keys") and set(self.names) <= set(point.keys()):
             point = np.stack([as_numbers(point[name], name) for name in self.names], axis=-1)
         point = as_numbers(point, "point")
         if point.shape[-1:] != center.shape[-1:] and (point.ndim or center.shape[-1] > 1):
             raise DataError(f"point has shape {point.shape}, but the region has {center.shape[-1]} coordinates")
-        return ((vecmat((point - center) / scale, root) ** 2).sum(-1) <= 1) & ~missing
+        return ((vecmat(point - center, whitener) ** 2).sum(-1) <= 1) & ~missing
+
+    def table(self) -> Any:
+        """By `axis`: its half-length and its direction; for a batch, by `(member, axis)`."""
+        import pandas as pd
+
+        cells = np.concatenate([self.half_axes[..., None], self.directions.mT], -1)
+        index = member_index(cells.shape[:-2], pd.RangeIndex(len(self.names), name="axis"))
+        return pd.DataFrame(cells.reshape(-1, cells.shape[-1]), index, ["half_length", *self.names])
 
     def _describe(self) -> Summary:
         q = len(self.names)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,15 @@ def aligned(lines: Sequence[Sequence[str]], label_columns: int) -> list[str]:
         ).rstrip()
         for line in lines
     ]
+
+
+def member_index(lead: tuple[int, ...], inner: Any) -> Any:
+    """A pandas index over a batch's members, if there are any, and then over `inner`."""
+    import pandas as pd
+
+    return (
+        pd.MultiIndex.from_product([*(pd.RangeIndex(size, name="member") for size in lead), inner]) if lead else inner
+    )
 
 
 def number(value: float, digits: int = 5) -> str:

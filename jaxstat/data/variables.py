@@ -1,0 +1,102 @@
+"""Tables of numeric variables, and their moments, as the multivariate methods take them."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, is_traced
+from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.data.inputs import design_array, open_frame
+from jaxstat.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxstat.data.coding import Coding
+
+
+class Variables(NamedTuple):
+    """What the columns are called, and how new rows are matched to them."""
+
+    count: int  # type: ignore[assignment]
+    given: tuple[str, ...] | None = None
+    coding: "Coding | None" = None
+    """For columns that a formula made."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.given or (f"x{j}" for j in range(self.count)))
+
+    def read(self, new: Any, name: str = "new") -> Array:
+        """`(..., k, p)`. A frame is read by name if the original was one, and else by position."""
+        frame = open_frame(new)
+        if frame is not None and self.coding is not None:
+            return self.coding.design(frame)
+        if frame is not None:
+            values = frame.matrix(self.given or frame.names).T
+        elif self.coding is not None and self.coding.spec is not None:
+            raise DataError("the fit came from a formula, so new rows must be a frame or a dict of columns")
+        elif is_pandas(new) and self.count > 1 and set(self.names) <= set(map(str, new.index)):
+            values = self.read({str(key): [value] for key, value in new.items()})
+        else:
+            values = design_array(new, name)
+            values = values.mT if np.ndim(new) == 1 and self.count > 1 else values
+        if values.shape[-1] != self.count:
+            raise DataError(f"{name} has shape {np.shape(new)}, but needs a column for each of {self.count} variables")
+        return values
+
+    def refuse_not_finite(self, values: np.ndarray, missing_too: bool = True) -> None:
+        """Name the first value of one table that is not finite, if there is one."""
+        bad = ~np.isfinite(values) if missing_too else np.isinf(values)
+        for row, column in np.argwhere(bad)[:1]:
+            cause = "infinite" if np.isinf(values[row, column]) else "missing"
+            raise DataError(f"column '{self.names[column]}' is {cause} in row {row}")
+
+
+def read_table(X: Any) -> tuple[Array, Variables]:
+    """`(n, p)` or `(B, n, p)`, in its own type if it is an array."""
+    frame = open_frame(X)
+    values = design_array(X, "X") if frame is None else frame.matrix(frame.names).T
+    if not values.size:
+        raise DataError(f"X is empty: it has shape {values.shape}")
+    return values, Variables(values.shape[-1], None if frame is None else tuple(frame.names))
+
+
+def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[Array], Variables]:
+    """A covariance matrix and some vectors that go with it, each with any leading axes."""
+    frame, labelled = open_frame(cov), [values.index for values in means.values() if is_pandas(values)]
+    given = frame.names if frame is not None else list(map(str, labelled[0])) if labelled else None
+    if is_pandas(cov) and set(cov.index) == set(cov.columns):
+        labelled.append(cov.index)
+    if any(list(map(str, index)) != given for index in labelled):
+        raise DataError(f"the covariance matrix and {' and '.join(means)} must name the same variables in one order")
+    cov = (as_numbers(cov, "cov") if frame is None else frame.matrix(frame.names).T).astype(dtype)
+    cov = cov.reshape(1, 1) if cov.ndim == 0 else cov
+    if cov.ndim < 2 or cov.shape[-1] != cov.shape[-2] or not cov.size:
+        raise DataError(f"the covariance matrix must be square, but has shape {cov.shape}")
+    vectors = []
+    for name, values in means.items():
+        vector = None if values is None else as_numbers(values, name).astype(dtype)
+        vector = vector[None] if vector is not None and vector.ndim == 0 else vector
+        if vector is not None and (
+            vector.shape[-1] != cov.shape[-1] or not (is_traced(vector) or np.isfinite(vector).all())
+        ):
+            raise DataError(f"{name} must be finite, with a value for each of the {cov.shape[-1]} variables")
+        if vector is not None and vector.ndim > 1 and cov.ndim > 2 and len({len(vector), len(cov)} - {1}) > 1:
+            raise DataError(f"the batch sizes differ: {name} has {len(vector)}, the covariance has {len(cov)}")
+        vectors.append(vector)
+    if not is_traced(cov):
+        _check_covariance(cov)
+    return cov, vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
+
+
+def _check_covariance(cov: np.ndarray) -> None:
+    finite = np.isfinite(cov).all((-2, -1), keepdims=True)
+    if not finite.any():
+        raise DataError("the covariance matrix must be finite")
+    cov = np.where(finite, cov, 0)
+    scale = np.sqrt(np.abs(np.diagonal(cov, axis1=-2, axis2=-1)))
+    scale[scale == 0] = 1
+    balanced, slack = cov / scale[..., None] / scale[..., None, :], max(1e-6, 100 * float(np.finfo(cov.dtype).eps))
+    if np.abs(balanced - balanced.mT).max() > slack:
+        raise DataError("the covariance matrix must be symmetric")
+    if np.linalg.eigvalsh(balanced).min() < -slack:
+        raise DataError("this is no covariance matrix: it gives some combination a negative variance")

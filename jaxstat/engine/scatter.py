@@ -1,0 +1,101 @@
+"""Means, and sums of squares and products about them. Rows are centred first, so a large mean costs no digits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.blocks import block_elements, core_count, run_blocks, spans
+
+
+class Scatter(NamedTuple):
+    """Each field has an axis of classes after any of members."""
+
+    count: Array
+    mean: Array
+    products: Array
+    """With one class alone if they are pooled."""
+
+
+def scatter(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
+    """`codes` gives each row's class, or -1 to leave it out; None puts all rows in one."""
+    n, p = X.shape[-2:]
+    lead = np.broadcast_shapes(X.shape[:-2], () if codes is None else codes.shape[:-1])
+    if namespace(X, codes) is not np:
+        return _of_members(X, codes, classes, pooled, dtype)
+    if not lead:
+        return _of_one(X, codes, classes, pooled, dtype)
+
+    def of_block(at: slice) -> Scatter:
+        own = codes[at] if codes is not None and codes.ndim > 1 else codes
+        return _of_members(X[at] if X.ndim > 2 else X, own, classes, pooled, dtype)
+
+    parts = run_blocks(of_block, spans(lead[0], 2 * block_elements() // (n * (p + classes))), "summing")
+    return Scatter(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
+    xp = namespace(X, codes)
+    X = xp.asarray(X, dtype)
+    if codes is None:
+        member = xp.ones((1, X.shape[-2]), dtype)
+    else:
+        member = (codes[..., None, :] == np.arange(classes)[:, None]).astype(dtype)
+        X = X if xp is np and codes.min() >= 0 else xp.where(codes[..., None] >= 0, X, 0)
+    count = member.sum(-1)
+    share = member / xp.maximum(count, 1)[..., None]
+    mean = share @ X
+    centred = X - (mean if codes is None else member.mT @ mean)
+    if pooled or codes is None:
+        products = (centred.mT @ centred)[..., None, :, :]
+    else:
+        products = xp.stack([(centred.mT * member[..., k, None, :]) @ centred for k in range(classes)], axis=-3)
+    return Scatter(xp.broadcast_to(count, mean.shape[:-1]), mean, products)
+
+
+def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
+    """A class at a time, in blocks that stay in the cache."""
+    n, p = X.shape
+    length = max(block_elements() // p, 4 * p, 256)
+    order, bounds = None, np.array([0, n])
+    if codes is not None:
+        order = np.argsort(codes.astype(np.min_scalar_type(-classes)), kind="stable")
+        bounds = np.bincount(codes + 1, minlength=classes + 1).cumsum()
+    blocks = [
+        (k, a, min(a + length, bounds[k + 1])) for k in range(classes) for a in range(bounds[k], bounds[k + 1], length)
+    ]
+    ones, count = np.ones(min(length, n), dtype), np.diff(bounds).astype(dtype)
+
+    def read(start: int, stop: int, step: int = 1) -> np.ndarray:
+        if order is None:
+            return X[start:stop:step]
+        return X.take(order[start:stop:step], 0) if X.flags.c_contiguous else X[order[start:stop:step]]
+
+    # Rows are taken about the mean of a few of their class, which is near enough to lose no digits.
+    mean = np.zeros((classes, p), dtype)
+    for k in np.flatnonzero(count):
+        mean[k] = read(bounds[k], bounds[k + 1], int(count[k]) // 256 + 1).mean(0, dtype)
+
+    def of_run(run: slice) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        sums = np.zeros_like(mean)
+        totals: dict[int, np.ndarray] = {}
+        for k, start, stop in blocks[run]:
+            centred = np.subtract(read(start, stop), mean[k], dtype=dtype)
+            sums[k] += ones[: len(centred)].dot(centred)
+            totals[k * (not pooled)] = totals.get(k * (not pooled), 0) + centred.T.dot(centred)
+        return sums, totals
+
+    runs = spans(len(blocks), max(-(-len(blocks) // (4 * core_count())), 2 * block_elements() // (n * p) * classes))
+    parts = run_blocks(of_run, runs, "summing")
+    moves = sum(sums for sums, _ in parts) / np.maximum(count, 1)[:, None]
+    weighted = moves * count[:, None]
+    products = -(weighted.T @ moves)[None] if pooled else -weighted[..., None] * moves[:, None]
+    for _, totals in parts:
+        for k, total in totals.items():
+            products[k] += total
+    return Scatter(count, mean + moves, products)
+
+
+def is_constant(variance: Array, mean: Array) -> Array:
+    """Whether a column varies by no more than the rounding of its mean."""
+    return variance <= (256 * float(np.finfo(variance.dtype).eps) * mean) ** 2

@@ -1,0 +1,1 @@
+"""Principal components, classification and clustering."""

@@ -1,0 +1,182 @@
+"""Rules from known densities and from a binomial GLM, and the least error that two normal classes allow."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace, special
+from jaxstat.data.variables import read_moments, read_table
+from jaxstat.engine.linalg import balanced_root, vecmat
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import DataError
+from jaxstat.models.options import read_dtype
+from jaxstat.multivariate.rules import Rule, TrainedRule, decide, normalise, read_costs, read_priors
+from jaxstat.resampling.validation import cross_validate
+from jaxstat.results.base import derived, to_device
+from jaxstat.results.generalized import GLMFit
+from jaxstat.results.tables import Summary, number
+
+
+def bayes_rule(log_densities: Any, *, priors: Any = None, costs: Any = None) -> "BayesRule":
+    """The rule of least expected cost for known classes.
+
+    Args:
+        log_densities: A function for each class, as a list or a dict by label. Each takes one row and is written in
+            `jax.numpy`, or takes all the rows, as SciPy's `logpdf` does.
+        priors: By default equal.
+        costs: At `[i, k]`, the cost of calling class `i` class `k`.
+    """
+    if not isinstance(log_densities, Mapping):
+        log_densities = dict(enumerate([log_densities] if callable(log_densities) else log_densities))
+    if len(log_densities) < 2 or not all(map(callable, log_densities.values())):
+        raise DataError("log_densities must have a function for each of two or more classes")
+    classes, dtype = tuple(sorted(log_densities)), read_dtype(None)
+    priors = read_priors(np.full(len(classes), 1 / len(classes)) if priors is None else priors, classes, dtype)
+    return BayesRule(
+        (classes, tuple(log_densities[label] for label in classes)), (priors, read_costs(costs, classes, dtype))
+    )
+
+
+def classifier(binomial_fit: GLMFit, *, costs: Any = None) -> "Classifier":
+    """The rule of least expected cost, with a binomial GLM's fitted chance as the second class's posterior."""
+    if not (isinstance(binomial_fit, GLMFit) and binomial_fit._static.settings.family.is_binomial):
+        raise DataError("classifier takes the result of glm with a binomial family")
+    if binomial_fit.groups is not None:
+        raise DataError("classifier takes one group of a by= fit: fit.group(label)")
+    classes = binomial_fit._static.labels.levels or (0, 1)
+    costs = read_costs(costs, classes, binomial_fit._static.settings.dtype)
+    lead = binomial_fit._solution.status.shape
+    return Classifier(classes, (binomial_fit, namespace(costs).broadcast_to(costs, (*lead, 2, 2))))
+
+
+def optimum_error_rate(mean1: Any, mean2: Any, cov: Any, *, priors: Any = None) -> Array:
+    """The error rate of the best rule for two normal classes with one covariance. `priors` are equal by default."""
+    on_device, dtype = namespace(mean1, mean2, cov, priors) is not np, read_dtype(None)
+    cov, (first, second), _ = read_moments(cov, dtype, mean1=mean1, mean2=mean2)
+    shares = read_priors([0.5, 0.5] if priors is None else priors, (1, 2), dtype)
+    with np.errstate(all="ignore"):
+        scale, root, singular = balanced_root(cov)
+        if not is_traced(singular) and singular.ndim == 0 and singular:
+            raise DataError("the covariance matrix is singular")
+        square = (vecmat((first - second) / scale, root) ** 2).sum(-1)
+        xp = namespace(square, shares)
+        distance, tail = xp.sqrt(xp.where(square > 0, square, 1)), special(xp).ndtr
+        shift = xp.log(shares[1] / shares[0]) / distance
+        rate = shares[0] * tail(shift - distance / 2) + shares[1] * tail(-shift - distance / 2)
+        rate = withhold(xp.where(square > 0, rate, shares.min()), singular)[()]
+    return to_device(rate) if on_device else rate
+
+
+class _Plain:
+    def _describe(self: Any) -> Summary:
+        names, (priors, costs) = (
+            list(map(str, self._labels)),
+            (np.reshape(a, (-1, len(self._labels))) for a in (self.priors, self.costs)),
+        )
+        rows = [(name, number(priors[0, i], 4), *map(number, costs[i])) for i, name in enumerate(names)]
+        notes = ["The columns after the prior are the costs of each decision"]
+        return Summary(self._title(), ["", "prior", *names], rows, notes)
+
+
+class BayesRule(_Plain, Rule):
+    """The result of `bayes_rule`."""
+
+    @property
+    def _labels(self) -> tuple:
+        return self._static[0]
+
+    @property
+    def priors(self) -> Array:
+        return self._arrays[0]
+
+    @property
+    def costs(self) -> Array:
+        return self._arrays[1]
+
+    def _posterior(self, new: Any) -> Array:
+        if new is None:
+            raise DataError("a rule from known densities has no rows of its own; pass new ones")
+        rows = read_table(new)[0].astype(self.priors.dtype)
+        flat = rows.reshape(-1, rows.shape[-1])
+        terms = [_log_density(function, flat).reshape(rows.shape[:-1]) for function in self._static[1]]
+        xp = namespace(*terms, self.priors)
+        return normalise(xp.stack(terms, -1) + xp.log(self.priors))
+
+    def _title(self) -> str:
+        return "Bayes rule for known densities"
+
+
+def _log_density(function: Callable[[Any], Any], rows: Array) -> Array:
+    try:
+        values: Array = jax.vmap(lambda row: jnp.reshape(function(row), ()))(rows)
+    except (TypeError, ValueError, IndexError):
+        # It takes all the rows at once, or cannot be traced.
+        values = function(rows)
+        values = values if np.size(values) == len(rows) else np.array([function(row) for row in rows])
+    if np.size(values) != len(rows):
+        raise DataError(f"a log-density must give one number a row, but gives {np.size(values)} for {len(rows)} rows")
+    return values if is_traced(values) else np.asarray(values, rows.dtype)
+
+
+class Classifier(_Plain, TrainedRule):
+    """The result of `classifier`. Its priors are the classes' shares of the fit's rows."""
+
+    _arrays: tuple[GLMFit, Array]
+
+    @property
+    def fit(self) -> GLMFit:
+        return self._arrays[0]
+
+    @property
+    def _labels(self) -> tuple:
+        return self._static
+
+    @property
+    def costs(self) -> Array:
+        return self._arrays[1]
+
+    @derived
+    def priors(self) -> Array:
+        totals = self._outcomes.sum(-2)
+        return totals / totals.sum(-1, keepdims=True)
+
+    @derived
+    def _outcomes(self) -> Array:
+        """`(n, 2)`: how many of each class each row holds."""
+        data, fitted = self.fit._data, self.fit.residuals()
+        xp = namespace(fitted)
+        size = data.trials if data.trials is not None else 1
+        counts = xp.stack(xp.broadcast_arrays(size - data.y, data.y, fitted)[:2], -1)
+        counts = counts if data.freq is None else counts * data.freq[..., None]
+        # Without `trials`, the weights of proportions are their numbers of trials.
+        if data.trials is None and data.weights is not None:
+            is_binary = ((data.y % 1 == 0) | xp.isnan(fitted)).all(-1, keepdims=True)
+            counts = counts * xp.where(is_binary, 1, data.weights)[..., None]
+        return xp.where(xp.isnan(fitted)[..., None], 0, counts)
+
+    def _posterior(self, new: Any) -> Array:
+        return _both(self.fit.predict(new))
+
+    def _confusion(self, left_out: bool) -> Array:
+        chance, outcomes, data = self.fit.fitted, self._outcomes, self.fit._data
+        xp, used = namespace(chance), outcomes.sum(-1) > 0
+        if left_out:
+            if xp is not np or data.trials is not None or (used & (data.y % 1 != 0)).any():
+                raise DataError("method='loo' needs a row for each trial, and cannot be traced; give counts as freq=")
+            loss = cross_validate(self.fit, "loo").row_loss / (1 if data.weights is None else data.weights)
+            chance = np.where(data.y == 1, np.exp(-loss / 2), -np.expm1(-loss / 2))
+        codes = decide(_both(chance), self.costs)
+        counts = outcomes.mT @ (codes[..., None] == np.arange(2)).astype(outcomes.dtype)
+        lost = (used & (codes < 0)).any(-1) | ~used.any(-1)
+        whole = xp is np and not lost.any() and np.allclose(counts, counts.round(), 0, 1e-9)
+        return counts.round().astype(int) if whole else withhold(counts, lost[..., None, None])
+
+    def _title(self) -> str:
+        return f"Classifier from {self.fit._title()}"
+
+
+def _both(chance: Array) -> Array:
+    return namespace(chance).stack([1 - chance, chance], -1)

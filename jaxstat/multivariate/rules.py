@@ -1,0 +1,213 @@
+"""The decision rule that every classifier shares: choose the class of least expected cost."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.engine.withhold import withhold
+from jaxstat.errors import DataError, check_choice, is_whole
+from jaxstat.models.seeds import settle_seed
+from jaxstat.results.base import Result, computed
+from jaxstat.results.tables import Summary, number
+
+
+def read_priors(priors: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
+    if isinstance(priors, Mapping) or is_pandas(priors):
+        if set(priors.keys()) != set(classes):
+            raise DataError(f"priors must name each of the classes {list(classes)}; got {list(priors.keys())}")
+        priors = [priors[label] for label in classes]
+    values = as_numbers(priors, "priors").astype(dtype)
+    if values.shape != (len(classes),):
+        raise DataError(f"priors has shape {values.shape}, but needs a value for each of the classes {list(classes)}")
+    if not is_traced(values) and not ((values >= 0).all() and abs(values.sum() - 1) < 1e-5):
+        raise DataError(f"priors must be zero or more and add up to 1; got {values.tolist()}")
+    return values / values.sum()
+
+
+def read_costs(costs: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
+    if costs is None:
+        return 1 - np.eye(len(classes), dtype=dtype)
+    if is_pandas(costs) and costs.ndim == 2 and set(costs.index) == set(costs.columns) == set(classes):
+        costs = costs.loc[list(classes), list(classes)]
+    values = as_numbers(costs, "costs").astype(dtype)
+    if values.shape != (len(classes),) * 2:
+        raise DataError(
+            f"costs has shape {values.shape}, but needs a row and a column for each of the classes {list(classes)}"
+        )
+    if not is_traced(values) and not np.isfinite(values).all():
+        raise DataError("costs must be finite")
+    return values
+
+
+def normalise(log_joint: Array) -> Array:
+    """Posteriors, from the logarithms of prior times density. NaN where no class is possible."""
+    xp = namespace(log_joint)
+    top = log_joint[..., 0]
+    for k in range(1, log_joint.shape[-1]):
+        top = xp.maximum(top, log_joint[..., k])
+    known = xp.isfinite(top)[..., None]
+    joint = xp.exp(xp.where(known, log_joint - top[..., None], 0))
+    return withhold(joint / (joint @ xp.ones((joint.shape[-1], 1), joint.dtype)), ~known)
+
+
+def decide(posterior: Array, costs: Array) -> Array:
+    """Each row's class, the first of any that tie; -1 where the posterior is unknown."""
+    xp = namespace(posterior, costs)
+    return xp.where(xp.isnan(posterior[..., 0]), -1, xp.argmin(posterior @ costs, -1))
+
+
+class Rule(Result):
+    @property
+    def _labels(self) -> tuple:
+        raise NotImplementedError
+
+    @property
+    def priors(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def costs(self) -> Array:
+        """At `[i, k]`, the cost of calling class `i` class `k`."""
+        raise NotImplementedError
+
+    def _posterior(self, new: Any) -> Array:
+        raise NotImplementedError
+
+    @property
+    def classes(self) -> np.ndarray:
+        plain = all(isinstance(label, (int, float)) for label in self._labels)
+        return np.array(self._labels) if plain else np.fromiter(self._labels, object)
+
+    @computed
+    def posterior(self, new: Any = None) -> Array:
+        """`(k, g)`: each class's chance at new rows, or at the fit's own. NaN in a row with a missing value."""
+        return self._posterior(new)
+
+    def predict(self, new: Any = None) -> Array:
+        """The class of least expected cost, in your own labels. A row with a missing value gets NaN or None."""
+        posterior, classes = self.posterior(new), self.classes
+        codes = decide(posterior, self.costs)
+        if is_traced(codes):
+            if classes.dtype == object:
+                raise DataError("predict cannot return text inside jit, vmap or grad; use posterior")
+            return jax.numpy.append(classes, np.nan)[codes]
+        labels = np.r_[classes, [None if classes.dtype == object else np.nan]] if (codes < 0).any() else classes
+        found = labels[np.asarray(codes)]
+        return found if namespace(codes) is np or labels.dtype == object else jax.device_put(found)
+
+    def misclassification(
+        self, samplers: Any, seed: Any = None, *, size: int = 200_000, priors: Any = None
+    ) -> "Misclassification":
+        """How the rule fares in given populations, by simulating `size` rows of each.
+
+        Args:
+            samplers: For each class `sampler(key, n)` for `n` rows, `sampler(key)` for one, or a SciPy distribution.
+            priors: The populations' shares; by default the rule's own.
+        """
+        rule, labels = self._on_host, self._labels
+        samplers = [samplers.get(label) for label in labels] if isinstance(samplers, Mapping) else samplers
+        if (
+            np.ndim(samplers) != 1
+            or len(samplers) != len(labels)
+            or not all(callable(getattr(s, "rvs", s)) for s in samplers)
+        ):
+            raise DataError(f"samplers must have a function for each of the classes {list(labels)}")
+        if not is_whole(size, 1):
+            raise DataError(f"size must be a whole number, 1 or more; got {size!r}")
+        seed, entropy = settle_seed(seed)
+        keys = jax.random.split(jax.random.wrap_key_data(jax.numpy.array(entropy[-2:], np.uint32)), len(labels))
+        chances = []
+        for sampler, key in zip(samplers, keys, strict=True):
+            posterior = rule.posterior(_draw(sampler, key, size))
+            codes = decide(np.asarray(posterior), rule.costs)
+            shares = np.stack([(codes == k).mean(-1) for k in range(len(labels))], -1)
+            chances.append(np.where((codes < 0).any(-1)[..., None], np.nan, shares))
+        shares = rule.priors if priors is None else read_priors(priors, labels, np.dtype(float))
+        return Misclassification(Simulated(labels, seed, size), (np.stack(chances, -2), shares, rule.costs))
+
+
+def _draw(sampler: Callable[..., Any], key: Array, size: int) -> Any:
+    if hasattr(sampler, "rvs"):
+        return sampler.rvs(size=size, random_state=np.random.default_rng(jax.random.key_data(key).tolist()))
+    try:
+        inspect.signature(sampler).bind(key)
+    except TypeError:
+        return jax.device_get(sampler(key, size))
+    return jax.device_get(jax.vmap(sampler)(jax.random.split(key, size)))
+
+
+class TrainedRule(Rule):
+    """A rule that was learnt from labelled rows."""
+
+    def _confusion(self, left_out: bool) -> Array:
+        raise NotImplementedError
+
+    @computed
+    def confusion(self, method: str = "apparent") -> Array:
+        """Counts of rows by true class and then by decision: `"apparent"`, or with each left out, `"loo"`."""
+        check_choice("method", method, ("apparent", "loo"))
+        return self._confusion(method == "loo")
+
+    @computed
+    def error_rate(self, method: str = "apparent") -> Array:
+        """The share of the rows that are misclassified."""
+        counts = self.confusion(method)
+        return 1 - namespace(counts).trace(counts, axis1=-2, axis2=-1) / counts.sum((-2, -1))
+
+    @computed
+    def expected_cost(self, method: str = "apparent") -> Array:
+        """The mean cost in each class, weighted by the priors."""
+        counts = self.confusion(method)
+        return _expected(counts / counts.sum(-1, keepdims=True), self.priors, self.costs)
+
+
+def _expected(chances: Array, priors: Array, costs: Array) -> Array:
+    return (priors * (chances * costs).sum(-1)).sum(-1)
+
+
+class Simulated(NamedTuple):
+    classes: tuple
+    seed: Any
+    size: int
+
+
+class Misclassification(Result):
+    """A rule's actual performance in given populations."""
+
+    _static: Simulated
+
+    @property
+    def confusion(self) -> Array:
+        """At `[i, k]`, the chance that a member of class `i` is called class `k`."""
+        return self._arrays[0]
+
+    @property
+    def error_rate(self) -> Array:
+        return _expected(self.confusion, self._arrays[1], 1 - np.eye(len(self._static.classes)))
+
+    @property
+    def expected_cost(self) -> Array:
+        return _expected(*self._arrays)
+
+    @property
+    def se(self) -> Array:
+        """The Monte Carlo error of `error_rate`."""
+        right = np.diagonal(self.confusion, axis1=-2, axis2=-1)
+        return np.sqrt((self._arrays[1] ** 2 * right * (1 - right)).sum(-1) / self._static.size)
+
+    @property
+    def seed(self) -> Any:
+        return self._static.seed
+
+    def _describe(self) -> Summary:
+        names, first = list(map(str, self._static.classes)), (0,) * (self.confusion.ndim - 2)
+        rows = [(name, *(number(v, 4) for v in row)) for name, row in zip(names, self.confusion[first], strict=True)]
+        error, se, cost = (number(np.asarray(v)[first], 4) for v in (self.error_rate, self.se, self.expected_cost))
+        notes = [f"Error rate {error} (Monte Carlo error {se}); expected cost {cost}"]
+        title = "Chance of each decision (columns) for each class (rows)"
+        return Summary(title, ["", *names], rows, notes + ["The first member is shown"] * bool(first))

@@ -1,0 +1,79 @@
+"""The bootstrap of principal components."""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.engine.designs import Shared, to_columns
+from jaxstat.multivariate.components import PCA
+from jaxstat.multivariate.spectrum import of_covariance, of_wide
+from jaxstat.resampling.replicates import Statistic, as_floats
+from jaxstat.resampling.result import Bootstrap
+
+
+def entries(pca: PCA) -> Array:
+    """The variances, and then each component's loadings."""
+    return np.concatenate([pca.variances, pca.loadings.mT.reshape(*pca.variances.shape[:-1], -1)], -1)
+
+
+def entry_names(pca: PCA) -> list[str]:
+    components = range(pca.n_components)
+    return [f"variance[{k}]" for k in components] + [f"loading[{name}, {k}]" for k in components for name in pca.names]
+
+
+@host_arithmetic()
+def replicate_components(
+    pca: PCA, draw: Callable[[np.ndarray], np.ndarray], reps: int, statistic: Statistic | None
+) -> tuple[Array, Array]:
+    """Each replicate's entries or statistic, and its status. Its loadings point the way of the data's own."""
+    whole, standardize = pca._arrays[0], pca._static.standardize
+    X = pca._own_data("the bootstrap")[0].astype(whole.values.dtype) - whole.mean
+    n, p = X.shape
+    design = None if p >= n else Shared.of(to_columns(X, True))
+
+    def of_block(at: slice) -> tuple[Array, Array]:
+        freq = draw(np.arange(at.start, at.stop)).astype(X.dtype)
+        if design is None:
+            found = of_wide(X, freq, standardize)
+        else:
+            moments = design.information(freq)
+            nobs, mean = moments[:, :1, :1], moments[:, :1, 1:] / moments[:, :1, :1]
+            cov = (moments[:, 1:, 1:] - nobs * mean.mT * mean) / (nobs - 1)
+            found = of_covariance(cov, mean[:, 0], nobs[:, 0, 0], standardize)
+        signs = np.where((found.vectors * whole.vectors).sum(-2, keepdims=True) < 0, -1, 1)
+        # A resample has fewer distinct rows, and no direction for the components that it loses.
+        lost = (found.values == 0) & (whole.values > 0) if design is None else np.zeros_like(found.values, bool)
+        vectors = np.where(lost[:, None], np.nan, found.vectors * signs).astype(X.dtype)
+        members = PCA(pca._static, (found._replace(vectors=vectors, mean=found.mean + whole.mean), (None, None)))
+        if statistic is None:
+            return entries(members), members.status
+        own = pca._static.kept.fields[0] if pca._arrays[1][0] is None else pca._arrays[1][0]
+        singles = (
+            PCA(pca._static, (jax.tree.map(itemgetter(i), members._arrays[0]), (own, None))) for i in range(len(freq))
+        )
+        return np.array([as_floats(statistic(member)) for member in singles]), members.status
+
+    length = min(max(8 * block_elements() // (n * (p if design is None else 1) + p * min(n, p)), 1), 256)
+    parts = run_blocks(of_block, spans(reps, length), "bootstrap", parallel=statistic is None)
+    draws, status = map(np.concatenate, zip(*parts, strict=True))
+    return draws, status
+
+
+class ComponentBootstrap(Bootstrap):
+    """Replicates of the variances and then the loadings. Components are matched by rank, and their signs aligned."""
+
+    @property
+    def variances(self) -> Any:
+        """`(reps, k)`."""
+        return self.draws[:, : sum(name.startswith("variance[") for name in self.names)]
+
+    @property
+    def loadings(self) -> Any:
+        """`(reps, p, k)`."""
+        k = self.variances.shape[1]
+        return self.draws[:, k:].reshape(len(self), k, -1).mT
