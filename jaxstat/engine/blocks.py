@@ -67,11 +67,14 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list
     # Not `ThreadPoolExecutor`: Ctrl-C can catch the main thread holding one of its locks, and then it never stops.
     waiting, results = enumerate(blocks), {}
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+    gate: SimpleQueue[None] = SimpleQueue()
     stopped = False
 
     def serve() -> None:
         _in_worker.set(True)
         try:
+            # A thread that set to work at once could keep the others from being started for milliseconds.
+            gate.get()
             for index, block in waiting:
                 if stopped:
                     return
@@ -90,11 +93,15 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list
         for thread in threads:
             thread.start()
             started.append(thread)
+        for _ in threads:
+            gate.put(None)
         for error in with_progress((outcomes.get() for _ in blocks), len(blocks), label):
             if error is not None:
                 raise error
     finally:
         stopped = True
+        for _ in threads:
+            gate.put(None)
         for thread in started:
             thread.join()
     return [results[index] for index in range(len(blocks))]

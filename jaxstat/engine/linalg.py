@@ -68,7 +68,7 @@ def _by_lapack(matrix: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
 
 
-def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
+def balanced_eigen(matrix: Array) -> tuple[Array, ...]:
     """Each symmetric matrix as `scale * vectors @ diag(values) @ vectors.T * scale`, with a unit diagonal inside."""
     xp = namespace(matrix)
     matrix = xp.where(xp.isfinite(matrix).all((-2, -1), keepdims=True), matrix, 0)
@@ -77,7 +77,7 @@ def balanced_eigen(matrix: Array) -> tuple[Array, Array, Array]:
     return scale, *eigen(matrix / scale[..., None] / scale[..., None, :])
 
 
-def eigen(matrix: Array) -> tuple[Array, Array]:
+def eigen(matrix: Array) -> tuple[Array, ...]:
     """Of finite symmetric matrices, smallest first."""
     return tuple(np.linalg.eigh(matrix)) if isinstance(matrix, np.ndarray) else _traced_eigen(matrix)
 

@@ -56,7 +56,7 @@ def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dt
 def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
     """A class at a time, in blocks that stay in the cache."""
     n, p = X.shape
-    length = max(block_elements() // p, 4 * p, 256)
+    length = max(2 * block_elements() // p, 4 * p, 256)
     order, bounds = None, np.array([0, n])
     if codes is not None:
         order = np.argsort(codes.astype(np.min_scalar_type(-classes)), kind="stable")
@@ -73,7 +73,7 @@ def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.d
 
     # Rows are taken about the mean of a few of their class, which is near enough to lose no digits.
     mean = np.zeros((classes, p), dtype)
-    for k in np.flatnonzero(count):
+    for k in np.flatnonzero(count).tolist():
         mean[k] = read(bounds[k], bounds[k + 1], int(count[k]) // 256 + 1).mean(0, dtype)
 
     def of_run(run: slice) -> tuple[np.ndarray, dict[int, np.ndarray]]:

@@ -38,7 +38,7 @@ def keep(X: Array, codes: Array, owned: bool) -> tuple[Kept, tuple[Array, ...]]:
 
 
 class Analysis(Result):
-    """Its static part has `variables` and `kept`. Its arrays are its estimates, with `status`, and its members' data."""
+    """Its static part has `variables` and `kept`. Its arrays are its estimates, with `status`, and then its data."""
 
     @property
     def names(self) -> list[str]:
@@ -122,7 +122,7 @@ def map_rows(function: Callable[..., Array], X: Array, members: Any, *by_row: Ar
             return function(X[at].astype(dtype, copy=False), members, *(field[at] for field in by_row))
 
         return np.concatenate(
-            run_blocks(of_rows, spans(n, max(block_elements() // p, 256)) or [slice(0)], "evaluating")
+            run_blocks(of_rows, spans(n, max(4 * block_elements() // p, 256)) or [slice(0)], "evaluating")
         )
 
     def of_members(at: slice) -> Array:

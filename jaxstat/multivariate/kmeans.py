@@ -16,7 +16,7 @@ from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.models.options import read_dtype
 from jaxstat.models.seeds import settle_seed
 from jaxstat.multivariate.base import Analysis, concluded
-from jaxstat.multivariate.lloyd import Points, Runs, plus_plus
+from jaxstat.multivariate.lloyd import Points, Runs, nearest, over_rows, plus_plus, totals
 from jaxstat.results.base import computed, derived
 from jaxstat.results.tables import Summary, count, member_index, number
 
@@ -124,18 +124,20 @@ def _fit(
     if not np.isfinite(points.squares.sum()):
         variables.refuse_not_finite(X)
         raise DataError(f"the data cannot be clustered in {dtype}: a value is too large")
-    if len(np.unique(points.table[: 4 * k], axis=0)) < k and (distinct := len(np.unique(points.table, axis=0))) < k:
+    if len(np.unique(X[: 4 * k], axis=0)) < k and (distinct := len(np.unique(X, axis=0))) < k:
         raise DataError(f"k={k} is more clusters than the {distinct} distinct rows")
     if init is None:
         starts = plus_plus(points, k, n_init, rng)
+    elif init.ndim == 1:
+        sums = np.sum(over_rows(lambda at: totals(points.rows(at), k, init[at]), n, p), 0)
+        starts = (sums[:, :-1] / sums[:, -1:])[None]
     else:
-        totals = points.totals(init, k) if init.ndim == 1 else None
-        starts = ((init - points.mean).astype(dtype) if totals is None else totals[:, :-1] / totals[:, -1:])[None]
-    sums = np.ones(n, dtype).dot(points.table)[:-1]
-    total = points.squares.sum() - sums @ sums / n
+        starts = (init - points.mean).astype(dtype)[None]
 
     def run(at: slice) -> Clusters:
         runs = Runs(points, starts[at])
+        sums = runs.totals[0, :, :-1].sum(0)
+        total = points.squares.sum() - sums @ sums / n
         steps, converged = runs.iterate(max_iter, tol * total / (n * p))
         within = np.array(
             [np.bincount(a, points.misfits(c, a), k) for c, a in zip(runs.centres, runs.labels, strict=True)]
@@ -200,7 +202,8 @@ class KMeans(Analysis):
         points = Points.of(flat, middle.dtype, middle)
         if not np.isfinite(points.squares.sum()):
             self._static.variables.refuse_not_finite(flat)
-        return points.nearest(self.centers - middle).reshape(rows.shape[:-1])
+        found = over_rows(lambda at: nearest(self.centers - middle, points.rows(at)), len(flat), 2 * len(self.centers))
+        return np.concatenate([np.zeros(0, np.intp), *found]).reshape(rows.shape[:-1])
 
     def table(self) -> "pd.DataFrame":
         """By cluster: its size, its sum of squared distances, and its centre."""
