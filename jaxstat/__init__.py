@@ -18,6 +18,7 @@ from jaxstat.models.general import mle
 from jaxstat.models.multiple import mlm
 from jaxstat.models.predictor import LinearPredictor, linear_predictor
 from jaxstat.models.regression import glm, lm, quantreg
+from jaxstat.multivariate.bootstrap import ComponentBootstrap
 from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.discriminant import lda, qda
 from jaxstat.multivariate.hclust import Tree, hclust
@@ -28,7 +29,6 @@ from jaxstat.multivariate.pca import equicorrelation_test, pca, pca_from_cov
 from jaxstat.multivariate.rules import Rule
 from jaxstat.resampling.bootstrap import bootstrap
 from jaxstat.resampling.result import Bootstrap
-from jaxstat.resampling.searches import SelectionBootstrap
 from jaxstat.resampling.validation import CrossValidation, cross_validate
 from jaxstat.results.fit import Fit
 from jaxstat.results.general import MLEFit
@@ -38,6 +38,7 @@ from jaxstat.results.linear import LinearFit
 from jaxstat.results.multiple import MultivariateFit
 from jaxstat.results.quantile import QuantileFit
 from jaxstat.results.region import Region
+from jaxstat.selection.bootstrap import SelectionBootstrap
 from jaxstat.selection.screen import Screen, screen
 from jaxstat.selection.stepwise import Stepwise, stepwise
 from jaxstat.selection.subsets import Subsets, best_subsets
@@ -49,6 +50,7 @@ __all__ = [
     "PCA",
     "QDA",
     "Bootstrap",
+    "ComponentBootstrap",
     "ConvergenceError",
     "CrossValidation",
     "DataError",

@@ -30,6 +30,7 @@ def test_worked_values():
     X, y = basis[:, 1:11], np.sqrt(0.6) * basis[:, 1] + np.sqrt(0.4) * basis[:, 11]
     for test in (js.lm(X, y).f_test, js.compare(js.lm(X[:, :0], y), js.lm(X, y))):
         close([test.stat, *test.df], [5.85, 10, 39])
+        assert str(test).startswith("F = 5.85 on 10 and 39 degrees of freedom")
     coupons = dict(dollars=[5, 10, 15, 20, 30], redeemed=[55, 74, 95, 122, 144])
     fit = js.glm("redeemed ~ dollars", coupons, family="binomial", trials=200)
     close([*fit.coef, *fit.se, fit.deviance], [-1.296363, 0.07884585, 0.1451670, 0.008182170, 2.170907], 1e-6)

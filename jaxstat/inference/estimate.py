@@ -19,6 +19,17 @@ class Test(NamedTuple):
     df: Array
     pvalue: Array
 
+    def __str__(self) -> str:
+        if is_traced(self.stat):
+            return repr(self)
+        parts = (self.stat, self.pvalue, *(self.df if isinstance(self.df, tuple) else (self.df,)))
+        stat, pvalue, *df = (
+            np.array2string(np.asarray(a, float), threshold=6, formatter={"float": "{:.5g}".format}) for a in parts
+        )
+        return (
+            f"{'F' if len(df) == 2 else 'Chi-squared'} = {stat} on {' and '.join(df)} degrees of freedom, p = {pvalue}"
+        )
+
 
 def check_level(level: float) -> None:
     if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):

@@ -12,8 +12,30 @@ from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, s
 from jaxstat.engine.designs import Shared, to_columns
 from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.spectrum import of_covariance, of_wide
+from jaxstat.resampling.bootstrap import resample
 from jaxstat.resampling.replicates import Statistic, as_floats
-from jaxstat.resampling.result import Bootstrap
+from jaxstat.resampling.request import Request, check_single, statistic_names, warn_of_losses
+from jaxstat.resampling.result import Bootstrap, Resampling
+from jaxstat.resampling.units import JACKKNIFE_FITS
+from jaxstat.results.base import DEVICE, Deferred, to_device
+
+
+@resample.register
+def _repeat(pca: PCA, request: Request) -> Bootstrap:
+    check_single(pca)
+    request.only_reweighting("a pca")
+    statistic, on_device, pca = request.statistic, pca._place == DEVICE, pca._on_host
+    used = np.ones(len(pca._own_data("the bootstrap")[0]), bool)
+    units = request.units(None, used)[0]
+    estimate = entries(pca) if statistic is None else as_floats(statistic(pca))
+    draw, fits = units.sampler(request.kind, request.entropy), min(units.size, JACKKNIFE_FITS)
+    draws, status = replicate_components(pca, draw, request.reps, statistic)
+    warn_of_losses(pca, estimate, draws, status)
+    names = entry_names(pca) if statistic is None else statistic_names(estimate)
+    acceleration = Deferred(lambda: units.acceleration(replicate_components(pca, units.jackknife, fits, statistic)[0]))
+    about = Resampling(request.kind, request.seed, tuple(names), (draw, used), acceleration, None)
+    result = (ComponentBootstrap if statistic is None else Bootstrap)(about, (estimate, draws, status))
+    return to_device(result) if on_device else result
 
 
 def entries(pca: PCA) -> Array:

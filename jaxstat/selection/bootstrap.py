@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
-from jaxstat.errors import FitWarning, Status
+from jaxstat.errors import DataError, FitWarning, Status
+from jaxstat.resampling.bootstrap import resample
+from jaxstat.resampling.request import Request
 from jaxstat.resampling.result import Replicates
 from jaxstat.results.base import derived
 from jaxstat.results.tables import Summary, status_counts
@@ -29,7 +31,16 @@ class Searches:
     counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
 
 
-def repeat_search(search: Stepwise, about: Searches, reps: int) -> "SelectionBootstrap":
+@resample.register(Stepwise)
+def _repeat(search: Stepwise, request: Request) -> "SelectionBootstrap":
+    request.only_reweighting("a search")
+    if request.statistic is not None:
+        raise DataError("statistic= does not apply to a search; pass its .fit to resample the chosen model")
+    fit, reps = search.fit._on_host, request.reps
+    with host_arithmetic():
+        used = fit._rows_in_use
+    draw = request.units(fit, used)[0].sampler(request.kind, request.entropy)
+    about = Searches(request.kind, request.seed, search._static.space.terms.names, (draw, used))
     space, rule, count = search._static.space, search._static.rule, len(about.names)
     (n, p), lost = space.problem.X.shape, np.zeros(count, bool)
     # Always several weightings, so that every block has the same compiled shape.
@@ -50,7 +61,7 @@ def repeat_search(search: Stepwise, about: Searches, reps: int) -> "SelectionBoo
     if lost.any():
         problems.append(f"some fits did not converge, so moves were left out for {', '.join(space.terms.named(lost))}")
     if problems:
-        warnings.warn(". ".join(problems), FitWarning, stacklevel=3)
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=4)
     draws.flags.writeable = status.flags.writeable = False
     return SelectionBootstrap(about, (search._static.chosen.copy(), draws, status))
 
