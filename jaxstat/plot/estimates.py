@@ -7,10 +7,10 @@ import numpy as np
 from jaxstat.errors import DataError, check_choice
 from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, finite, label, legend, one_axes, panels, single
 from jaxstat.resampling.result import Bootstrap
-from jaxstat.resampling.searches import SelectionBootstrap
 from jaxstat.results.inference import Inference
 from jaxstat.results.multiple import MultivariateFit
 from jaxstat.results.region import Region
+from jaxstat.selection.bootstrap import SelectionBootstrap
 
 _MOST_MEMBERS = 10
 _MOST_PANELS = 12
