@@ -133,3 +133,45 @@ def test_a_binomial_fit_as_a_rule():
     close(rule.confusion("loo"), pd.crosstab(d.sick, np.array(chances) > 0.2))
     grouped = js.glm([0.0, 1, 2], [1, 5, 8], family="binomial", trials=10)
     close(js.classifier(grouped).confusion(), [[14, 2], [6, 8]])
+
+
+def test_a_class_that_is_far_off_leaves_the_others_alone():
+    X, labels = data(150)
+    near, far = (js.lda(X + gap * (labels == 2)[:, None], labels) for gap in (100, 1e9))
+    np.testing.assert_allclose(far.posterior(), near.posterior(), atol=1e-5)
+    np.testing.assert_array_equal(far.confusion("loo"), near.confusion("loo"))
+
+
+def test_known_densities_read_rows_as_rows():
+    by_row = js.bayes_rule([lambda x, m=m: stats.norm.logpdf(x[0], m) + stats.norm.logpdf(x[1], m) for m in (0, 3)])
+    whole = js.bayes_rule([stats.multivariate_normal([m, m]).logpdf for m in (0, 3)])
+    for rule in (by_row, whole):
+        close(rule.posterior([[0, 0], [3, 3]])[:, 0], 1 / (1 + np.exp([-9, 9])))
+        assert rule.predict([[3, 3]]).tolist() == [1]
+        with pytest.raises(js.DataError, match="one row, or rows of one variable"):
+            rule.posterior([3, 0])
+
+
+def test_priors_and_costs_are_not_guessed_into_an_order():
+    X, codes = data()
+    labels = np.array(list("abc"))[codes]
+    with pytest.raises(js.DataError, match="in that order"):
+        js.lda(X, labels, classes=list("cba"), priors=PRIORS)
+    with pytest.raises(js.DataError, match="label its rows"):
+        js.lda(X, labels, costs=pd.DataFrame(COSTS, columns=list("cba")))
+    close(js.lda(X, labels, costs=pd.DataFrame(COSTS, list("cba"), list("cba"))).costs, COSTS[::-1, ::-1])
+
+
+def test_large_labels_come_back_whole():
+    X, labels = data()
+    fit, new = js.lda(X, labels + 2**60), np.r_[X[:3], [[np.nan] * 3]]
+    assert fit.predict(new).tolist() == [*fit.predict(X[:3]).tolist(), None]
+    with pytest.raises(js.DataError, match="very large numbers"):
+        jax.jit(fit.predict)(X)
+
+
+def test_a_sampler_may_have_a_default_count():
+    rule = js.bayes_rule([stats.multivariate_normal([m, 0]).logpdf for m in (-1, 1)])
+    samplers = [lambda key, n=3, m=m: jax.random.normal(key, (n, 2)) + jnp.array([m, 0]) for m in (-1, 1)]
+    actual = rule.misclassification(samplers, 0, size=20_000)
+    assert abs(actual.error_rate - stats.norm.cdf(-1)) < 4 * actual.se

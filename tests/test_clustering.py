@@ -72,3 +72,29 @@ def test_a_cut_undoes_the_last_merges(linkage, metric):
         groups[40 + i] = groups.pop(first) + groups.pop(second)
         labels = tree.cut(39 - i)
         assert sorted(map(sorted, groups.values())) == [list(np.flatnonzero(labels == k)) for k in range(39 - i)]
+
+
+@pytest.mark.parametrize(("gap", "dtype"), [(1e10, "float64"), (1e5, "float32")])
+def test_clusters_are_told_apart_beside_others_that_are_far_off(gap, dtype):
+    labels = np.arange(400) % 4
+    X = np.random.default_rng(0).normal(size=(400, 2)) + (12 * (labels % 2) + gap * (labels // 2))[:, None]
+    fit = js.kmeans(X, 4, seed=0, dtype=dtype)
+    assert pd.crosstab(fit.labels, labels).to_numpy().max(1).tolist() == [100] * 4
+    np.testing.assert_array_equal(fit.predict(X), fit.labels)
+
+
+def test_a_gross_outlier_leaves_the_other_centres_exact():
+    X = np.r_[blobs(300, 2, apart=8), [[1e20, 0, 0]]]
+    fit = js.kmeans(X, 3, init=X[:3])
+    close(fit.centers, [X[fit.labels == k].mean(0) for k in range(3)])
+    np.testing.assert_array_equal(fit.predict(X), fit.labels)
+
+
+def test_rows_that_differ_by_rounding_are_not_distinct():
+    with pytest.raises(js.DataError, match="3 distinct rows"):
+        js.kmeans([0.3, 0.1 + 0.2, 1, 1, 5, 5], 4, seed=0)
+
+
+def test_precomputed_distances_may_round_below_zero():
+    unit = blobs(40) / np.linalg.norm(blobs(40), axis=1, keepdims=True)
+    close(js.hclust(1 - unit @ unit.T, metric="precomputed").heights, js.hclust(unit, metric="cosine").heights)

@@ -123,3 +123,31 @@ def test_the_bootstrap_aligns_signs(standardize):
     assert (np.einsum("bpk,pk->bk", boot.loadings, pca.loadings) > 0.9).all()
     close(boot.confint(method="bca")[:3], pca.variance_confint(), 0.05)
     close(js.bootstrap(pca, 400, seed=0, statistic=lambda p: p.loadings).draws, boot.loadings)
+
+
+@pytest.mark.parametrize(("n", "p"), [(300, 3), (6, 9)])
+def test_small_variances_survive_a_column_in_large_units(n, p):
+    X = np.random.default_rng(0).normal(size=(n, p)) * np.r_[1, 1e8, np.full(p - 2, 0.1)]
+    expected = np.linalg.svd(X - X.mean(0), compute_uv=False)[: min(n - 1, p)] ** 2 / (n - 1)
+    found = [jax.jit(lambda x: js.pca(x).variances)(X), js.pca_from_cov(np.cov(X.T)).variances[: len(expected)]]
+    np.testing.assert_allclose(found, [expected] * 2, rtol=1e-5)
+    boot = js.bootstrap(js.pca(X, n_components=2), 3, seed=1)
+    refit = js.pca(np.repeat(X, boot.freq(0).astype(int), 0))
+    np.testing.assert_allclose(boot.variances[0, :2], refit.variances[:2], rtol=1e-5)
+
+
+def test_a_constant_column_has_no_correlations():
+    found = js.pca(np.insert(draw(300), 1, 1, axis=1)).correlations
+    assert np.isnan(found).any(1).tolist() == [False, True, False, False, False]
+
+
+def test_one_row_of_scores_gives_one_row():
+    pca = js.pca(draw(30))
+    close(pca.inverse_transform(pca.scores[0]), draw(30)[:1])
+
+
+def test_a_member_that_is_no_covariance_is_invalid():
+    matrices = np.array([np.eye(2), [[1, 2], [2, 1]]])
+    with pytest.warns(js.FitWarning):
+        assert js.pca_from_cov(matrices).status.tolist() == [js.Status.OK, js.Status.INVALID]
+    assert jax.jit(lambda S: js.pca_from_cov(S).status)(matrices[1]) == js.Status.INVALID

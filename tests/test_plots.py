@@ -77,3 +77,12 @@ def test_multivariate_plots(d):
     corner = {ODD: [d[ODD].min()], "z": [d.z.min()], "y": [1]}
     assert rule.classes[drawn.collections[0].get_array()[0, 0]] == rule.predict(corner)[0] and "_b" in texts(drawn)
     assert "z" in texts(js.plot.decision_regions(js.classifier(js.glm("I(y > 0) ~ z + _u + g", d, family="binomial"))))
+
+
+def test_terms_follow_the_variables_on_the_axes():
+    rng, labels = np.random.default_rng(0), np.arange(150) % 3
+    frame = {"y": labels, "a": rng.normal(3 * labels), "b": rng.normal(3 * labels)}
+    rule = js.qda("y ~ a + b + I(a**2)", frame)
+    across, up = np.meshgrid(*(np.linspace(frame[name].min(), frame[name].max(), 240) for name in "ab"))
+    drawn = js.plot.decision_regions(rule).collections[0].get_array()
+    np.testing.assert_array_equal(drawn.ravel(), rule.predict({"a": across.ravel(), "b": up.ravel()}))

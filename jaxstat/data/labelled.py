@@ -37,6 +37,8 @@ def read_labelled(design: Any, source: Any, data: Any, classes: Any, scope: Mapp
         labels, response = (labels, response) if frame is None else (frame[frame.names[0]], frame.names[0])
     found, codes = _codes(labels, classes)
     check_rows(codes, "labels", X.shape[-2])
+    X = X[0] if X.ndim > 2 and len(X) == 1 and codes.ndim > 1 else X
+    codes = codes[0] if codes.ndim > 1 and len(codes) == 1 and X.ndim > 2 else codes
     if codes.ndim > 1 and X.ndim > 2 and len(codes) != len(X):
         raise DataError(f"the batch sizes differ: X has {len(X)}, labels has {len(codes)}")
     if len(found) < 2:
@@ -88,8 +90,9 @@ def _distinct(labels: Any) -> tuple[list, np.ndarray]:
     """In sorted order, or in a categorical's own."""
     array = np.asarray(labels) if namespace(labels) is not np else labels
     if (
-        isinstance(array, np.ndarray)
+        type(array) is np.ndarray
         and array.dtype.kind in "iu"
+        and np.can_cast(array.dtype, np.intp)
         and array.size
         and int(array.max()) - int(array.min()) < 1 << 16
     ):

@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced
+from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import design_array, open_frame
+from jaxstat.engine.linalg import eigen
 from jaxstat.errors import DataError
 
 if TYPE_CHECKING:
@@ -41,6 +43,13 @@ class Variables(NamedTuple):
             values = values.mT if np.ndim(new) == 1 and self.count > 1 else values
         if values.shape[-1] != self.count:
             raise DataError(f"{name} has shape {np.shape(new)}, but needs a column for each of {self.count} variables")
+        return values
+
+    def read_finite(self, new: Any, name: str = "new") -> Array:
+        """As `read`, but an infinite value in one table is an error."""
+        values = self.read(new, name)
+        if not is_traced(values) and values.ndim == 2 and np.isinf(values).any():
+            self.refuse_not_finite(values, False)
         return values
 
     def refuse_not_finite(self, values: np.ndarray, missing_too: bool = True) -> None:
@@ -80,23 +89,31 @@ def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[A
             vector.shape[-1] != cov.shape[-1] or not (is_traced(vector) or np.isfinite(vector).all())
         ):
             raise DataError(f"{name} must be finite, with a value for each of the {cov.shape[-1]} variables")
-        if vector is not None and vector.ndim > 1 and cov.ndim > 2 and len({len(vector), len(cov)} - {1}) > 1:
-            raise DataError(f"the batch sizes differ: {name} has {len(vector)}, the covariance has {len(cov)}")
         vectors.append(vector)
-    if not is_traced(cov):
-        _check_covariance(cov)
-    return cov, vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
+    sizes = {name: len(v) for name, v in zip(means, vectors, strict=True) if v is not None and v.ndim > 1}
+    sizes |= {"the covariance": len(cov)} if cov.ndim > 2 else {}
+    if len(set(sizes.values()) - {1}) > 1:
+        raise DataError(f"the batch sizes differ: {', '.join(f'{name} has {size}' for name, size in sizes.items())}")
+    return _checked(cov), vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
 
 
-def _check_covariance(cov: np.ndarray) -> None:
-    finite = np.isfinite(cov).all((-2, -1), keepdims=True)
-    if not finite.any():
-        raise DataError("the covariance matrix must be finite")
-    cov = np.where(finite, cov, 0)
-    scale = np.sqrt(np.abs(np.diagonal(cov, axis1=-2, axis2=-1)))
-    scale[scale == 0] = 1
-    balanced, slack = cov / scale[..., None] / scale[..., None, :], max(1e-6, 100 * float(np.finfo(cov.dtype).eps))
-    if np.abs(balanced - balanced.mT).max() > slack:
-        raise DataError("the covariance matrix must be symmetric")
-    if np.linalg.eigvalsh(balanced).min() < -slack:
-        raise DataError("this is no covariance matrix: it gives some combination a negative variance")
+def _checked(cov: Array) -> Array:
+    """One matrix that is no covariance is an error; a member of a batch, or a traced one, becomes NaN."""
+    xp = namespace(cov)
+    finite = xp.isfinite(cov).all((-2, -1))
+    known = xp.where(finite[..., None, None], cov if xp is np else jax.lax.stop_gradient(cov), 0)
+    scale = xp.sqrt(abs(xp.diagonal(known, axis1=-2, axis2=-1)))[..., None]
+    scale = xp.where(scale == 0, 1, scale)
+    balanced, slack = known / scale / scale.mT, max(1e-6, 100 * float(np.finfo(cov.dtype).eps))
+    # The shift keeps the matrix from being graded.
+    least = eigen(balanced + 2 * np.eye(cov.shape[-1], dtype=cov.dtype))[0][..., 0] - 2
+    faults = {
+        "the covariance matrix must be finite": ~finite,
+        "the covariance matrix must be symmetric": (abs(balanced - balanced.mT).max((-2, -1)) > slack) & (xp is np),
+        "this is no covariance matrix: it gives some combination a negative variance": least < -slack,
+    }
+    for message, fault in faults.items():
+        if xp is np and fault.all():
+            raise DataError(message)
+        cov = xp.where(fault[..., None, None], xp.nan, cov)
+    return cov

@@ -77,9 +77,45 @@ def balanced_eigen(matrix: Array) -> tuple[Array, ...]:
     return scale, *eigen(matrix / scale[..., None] / scale[..., None, :])
 
 
+def is_dwarfed(small: Array, large: Array) -> Array:
+    """Whether the rounding of `large` would cost `small` over a third of its digits."""
+    return small < float(np.finfo(large.dtype).eps) ** 0.35 * large
+
+
+def squared_distances(rows: Array, centres: Array) -> Array:
+    """`(..., m, k)`, by differences: slower than by products, but right for centres far from the origin."""
+    xp, gaps = namespace(rows, centres), (rows - centres[..., k, None, :] for k in range(centres.shape[-2]))
+    return xp.stack([xp.vecdot(gap, gap) for gap in gaps], -1)
+
+
+def is_graded(matrix: Array) -> Array:
+    """Whether the diagonal's sizes differ so much that `eigen` works from a square root."""
+    diagonal = namespace(matrix).diagonal(matrix, axis1=-2, axis2=-1)
+    return is_dwarfed(diagonal.min(-1), diagonal.max(-1))
+
+
 def eigen(matrix: Array) -> tuple[Array, ...]:
-    """Of finite symmetric matrices, smallest first."""
-    return tuple(np.linalg.eigh(matrix)) if isinstance(matrix, np.ndarray) else _traced_eigen(matrix)
+    """Of finite symmetric matrices, smallest first. Those that are graded must be positive semidefinite."""
+    if not isinstance(matrix, np.ndarray):
+        return _traced_eigen(matrix)
+    graded = is_graded(matrix)
+    if graded.all():
+        return _eigen_by_root(matrix)
+    values, vectors = np.linalg.eigh(matrix)
+    if graded.any():
+        values[graded], vectors[graded] = _eigen_by_root(matrix[graded])
+    return values, vectors
+
+
+def _eigen_by_root(matrix: Array) -> tuple[Array, Array]:
+    """The root's singular values keep the small variables' digits, which the matrix's own eigenvalues lose."""
+    xp = namespace(matrix)
+    scale = xp.sqrt(xp.maximum(xp.diagonal(matrix, axis1=-2, axis2=-1), 0))[..., None]
+    divisor = xp.where(scale > 0, scale, 1)
+    values, vectors = xp.linalg.eigh(matrix / divisor / divisor.mT)
+    values = xp.where(values > 32 * float(np.finfo(values.dtype).eps) * values[..., -1:], values, 0)
+    left, lengths, _ = xp.linalg.svd(scale * vectors * xp.sqrt(values)[..., None, :])
+    return lengths[..., ::-1] ** 2, left[..., ::-1]
 
 
 def singular(matrix: Array) -> tuple[Array, ...]:
@@ -108,7 +144,9 @@ def _eigen_tangents(values: Array, vectors: Array, change: Array) -> tuple[Array
 
 @jax.custom_jvp
 def _traced_eigen(matrix: Array) -> tuple[Array, Array]:
-    return _one_at_a_time(lambda one: tuple(jnp.linalg.eigh(one)), matrix)
+    return _one_at_a_time(
+        lambda one: lax.cond(is_graded(one), _eigen_by_root, lambda m: tuple(jnp.linalg.eigh(m)), one), matrix
+    )
 
 
 @_traced_eigen.defjvp

@@ -107,12 +107,16 @@ def concluded(result: A, on_device: bool, explain: Callable[[], None]) -> A:
     return to_device(result) if on_device else result
 
 
+def check_members(rows: Array, lead: tuple[int, ...]) -> None:
+    if rows.ndim > 2 and lead and rows.shape[:-2] not in (lead, (1,)):
+        raise DataError("the batch axis of the new rows does not match the result's")
+
+
 def map_rows(function: Callable[..., Array], X: Array, members: Any, *by_row: Array) -> Array:
     """`function(rows, members, *by_row)`, in blocks on the host. The result has the rows before its last axis."""
     leaves = jax.tree.leaves(members)
     xp, dtype, lead = namespace(X, *leaves, *by_row), leaves[0].dtype, members.status.shape
-    if X.ndim > 2 and lead and X.shape[:-2] not in (lead, (1,)):
-        raise DataError("the batch axis of the new rows does not match the result's")
+    check_members(X, lead)
     if xp is not np or len(lead) > 1 or (X.ndim > 2 and X.shape[:-2] != lead):
         return function(xp.asarray(X, dtype), members, *by_row)
     n, p = X.shape[-2:]

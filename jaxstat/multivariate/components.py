@@ -12,7 +12,7 @@ from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import check_level
-from jaxstat.multivariate.base import Analysis, Kept, map_rows
+from jaxstat.multivariate.base import Analysis, Kept, check_members, map_rows
 from jaxstat.multivariate.spectrum import Spectrum
 from jaxstat.results.base import computed, derived
 from jaxstat.results.region import Region
@@ -78,8 +78,9 @@ class PCA(Analysis):
         """`(p, k)`: of each variable with each component."""
         values, vectors = self._arrays[0][:2]
         xp, variance = namespace(values), vectors**2 @ values[..., None]
+        constant = variance <= (32 * float(np.finfo(values.dtype).eps)) ** 2 * values[..., :1, None]
         covariance = vectors * xp.sqrt(xp.where(values > 0, values, 1))[..., None, :] * (values > 0)[..., None, :]
-        found = withhold(covariance / xp.sqrt(xp.where(variance > 0, variance, 1)), variance == 0)
+        found = withhold(covariance / xp.sqrt(xp.where(constant, 1, variance)), constant)
         return self._unless_failed(found[..., : self.n_components])
 
     @derived
@@ -91,7 +92,7 @@ class PCA(Analysis):
     def transform(self, X: Any) -> Array:
         """The scores of new rows, `(n, k)`; NaN in a row with a missing value."""
         self._need("mean", "transform")
-        return self._scores(self._static.variables.read(X, "X"))
+        return self._scores(self._static.variables.read_finite(X, "X"))
 
     def _scores(self, X: Array) -> Array:
         def of_rows(rows: Array, spectrum: Spectrum) -> Array:
@@ -105,7 +106,10 @@ class PCA(Analysis):
         """The rows, in the variables' own units, that have these scores on the first components."""
         self._need("mean", "inverse_transform")
         frame = open_frame(scores)
+        is_one_row = frame is None and np.ndim(scores) == 1 and len(scores) <= self.n_components
         scores = design_array(scores, "scores") if frame is None else frame.matrix(frame.names).T
+        scores = scores.mT if is_one_row else scores
+        check_members(scores, self._failed.shape)
         if scores.shape[-1] > self.n_components:
             raise DataError(f"scores has {scores.shape[-1]} columns, but there are {self.n_components} components")
         weights = self.loadings[..., : scores.shape[-1]] * self.scale[..., None]
@@ -182,7 +186,7 @@ class PCA(Analysis):
 
     def _component(self, k: Any) -> int:
         if not (is_whole(k, 0) and k < self.n_components):
-            raise DataError(f"k must be from 0 to {self.n_components - 1}; got {k!r}")
+            raise DataError(f"the component must be from 0 to {self.n_components - 1}; got {k!r}")
         return k
 
     def _need(self, option: str, purpose: str) -> None:

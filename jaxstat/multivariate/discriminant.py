@@ -18,7 +18,7 @@ from jaxstat.models.options import read_dtype
 from jaxstat.models.regression import callers_scope
 from jaxstat.multivariate.base import concluded, keep
 from jaxstat.multivariate.normal import LDA, QDA, Classes, Discriminant, Setup
-from jaxstat.multivariate.rules import read_costs, read_priors
+from jaxstat.multivariate.rules import check_order, read_costs, read_priors
 
 D = TypeVar("D", bound=Discriminant)
 
@@ -42,6 +42,7 @@ def lda(
         classes: The labels that there are. Traced labels need it.
     """
     labelled = read_labelled(design, source, data, classes, callers_scope(design))
+    check_order(classes, labelled.classes, priors, costs)
     result = _fit(LDA, labelled, priors, costs, read_dtype(dtype))
     return concluded(result, namespace(design, source) is not np, partial(_explain, result))
 
@@ -59,6 +60,7 @@ def qda(
 ) -> QDA:
     """Quadratic discriminant analysis, in which each class has its own covariance. The arguments are those of `lda`."""
     labelled = read_labelled(design, source, data, classes, callers_scope(design))
+    check_order(classes, labelled.classes, priors, costs)
     result = _fit(QDA, labelled, priors, costs, read_dtype(dtype))
     return concluded(result, namespace(design, source) is not np, partial(_explain, result))
 

@@ -47,6 +47,7 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
     if metric == "precomputed":
         _check_distances(values)
         distances = squareform(values, checks=False).astype(np.float64, copy=False)
+        distances.clip(0, out=distances)
     else:
         try:
             with np.errstate(all="ignore"):
@@ -65,7 +66,7 @@ def _check_distances(matrix: np.ndarray) -> None:
     if matrix.shape[0] != matrix.shape[1]:
         raise DataError(f"{start} is not square: it has shape {matrix.shape}")
     slack = 1e-7 * float(np.abs(matrix.max()))
-    if matrix.min() < 0:
+    if matrix.min() < -slack:
         raise DataError(f"{start} has a negative value in column {matrix.min(0).argmin()}")
     if matrix.diagonal().max() > slack:
         raise DataError(f"{start} is not zero on its diagonal, in column {matrix.diagonal().argmax()}")

@@ -15,8 +15,8 @@ from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, s
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.models.options import read_dtype
 from jaxstat.models.seeds import settle_seed
-from jaxstat.multivariate.base import Analysis, concluded
-from jaxstat.multivariate.lloyd import Points, Runs, nearest, over_rows, plus_plus, totals
+from jaxstat.multivariate.base import Analysis, check_members, concluded
+from jaxstat.multivariate.lloyd import Points, Runs, nearest, over_rows, plus_plus
 from jaxstat.results.base import computed, derived
 from jaxstat.results.tables import Summary, count, member_index, number
 
@@ -124,12 +124,15 @@ def _fit(
     if not np.isfinite(points.squares.sum()):
         variables.refuse_not_finite(X)
         raise DataError(f"the data cannot be clustered in {dtype}: a value is too large")
-    if len(np.unique(X[: 4 * k], axis=0)) < k and (distinct := len(np.unique(X, axis=0))) < k:
+    if (
+        len(np.unique(points.rows(slice(4 * k)), axis=0)) < k
+        and (distinct := len(np.unique(points.rows(slice(n)), axis=0))) < k
+    ):
         raise DataError(f"k={k} is more clusters than the {distinct} distinct rows")
     if init is None:
         starts = plus_plus(points, k, n_init, rng)
     elif init.ndim == 1:
-        sums = np.sum(over_rows(lambda at: totals(points.rows(at), k, init[at]), n, p), 0)
+        sums = points.totals(k, init)
         starts = (sums[:, :-1] / sums[:, -1:])[None]
     else:
         starts = (init - points.mean).astype(dtype)[None]
@@ -194,11 +197,15 @@ class KMeans(Analysis):
     def predict(self, new: Any) -> Array:
         """The cluster of each new row's nearest centre."""
         rows = self._static.variables.read(new)
+        if is_traced(rows):
+            raise DataError("kmeans cannot be traced")
         if self._failed.ndim:
-            return np.stack([self[i].predict(rows[i] if rows.ndim > 2 else rows) for i in range(len(self))])
+            check_members(rows, self._failed.shape)
+            rows = np.broadcast_to(rows, (len(self), *rows.shape[-2:]))
+            return np.stack([member.predict(own) for member, own in zip(self, rows, strict=True)])
         if self._failed:
             return np.full(rows.shape[:-1], -1)
-        middle, flat = self.centers.mean(0), rows.reshape(-1, rows.shape[-1])
+        middle, flat = np.median(self.centers, 0), rows.reshape(-1, rows.shape[-1])
         points = Points.of(flat, middle.dtype, middle)
         if not np.isfinite(points.squares.sum()):
             self._static.variables.refuse_not_finite(flat)

@@ -13,7 +13,7 @@ from jaxstat.engine.linalg import balanced_root, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.models.options import read_dtype
-from jaxstat.multivariate.rules import Rule, TrainedRule, decide, normalise, read_costs, read_priors
+from jaxstat.multivariate.rules import Rule, TrainedRule, check_order, decide, normalise, read_costs, read_priors
 from jaxstat.resampling.validation import cross_validate
 from jaxstat.results.base import derived, to_device
 from jaxstat.results.generalized import GLMFit
@@ -34,6 +34,7 @@ def bayes_rule(log_densities: Any, *, priors: Any = None, costs: Any = None) -> 
     if len(log_densities) < 2 or not all(map(callable, log_densities.values())):
         raise DataError("log_densities must have a function for each of two or more classes")
     classes, dtype = tuple(sorted(log_densities)), read_dtype(None)
+    check_order(log_densities, classes, priors, costs)
     priors = read_priors(np.full(len(classes), 1 / len(classes)) if priors is None else priors, classes, dtype)
     return BayesRule(
         (classes, tuple(log_densities[label] for label in classes)), (priors, read_costs(costs, classes, dtype))
@@ -100,13 +101,24 @@ class BayesRule(_Plain, Rule):
         if new is None:
             raise DataError("a rule from known densities has no rows of its own; pass new ones")
         rows = read_table(new)[0].astype(self.priors.dtype)
+        if np.ndim(new) == 1 and len(rows) > 1 and _count(self._static[1][0], rows[:, 0])[0] == 1:
+            raise DataError("new could be one row, or rows of one variable; give it the shape (rows, variables)")
         flat = rows.reshape(-1, rows.shape[-1])
         terms = [_log_density(function, flat).reshape(rows.shape[:-1]) for function in self._static[1]]
-        xp = namespace(*terms, self.priors)
-        return normalise(xp.stack(terms, -1) + xp.log(self.priors))
+        xp = namespace(rows, *terms, self.priors)
+        return withhold(normalise(xp.stack(terms, -1) + xp.log(self.priors)), xp.isnan(rows).any(-1, keepdims=True))
 
     def _title(self) -> str:
         return "Bayes rule for known densities"
+
+
+def _count(function: Callable[[Any], Any], argument: Array) -> tuple[int, Array]:
+    """How many values it gives, and those; none if it cannot take this shape."""
+    try:
+        values = function(argument)
+    except (TypeError, ValueError, IndexError):
+        return 0, None
+    return np.size(values), values if is_traced(values) else np.asarray(values)
 
 
 def _log_density(function: Callable[[Any], Any], rows: Array) -> Array:
@@ -114,8 +126,11 @@ def _log_density(function: Callable[[Any], Any], rows: Array) -> Array:
         values: Array = jax.vmap(lambda row: jnp.reshape(function(row), ()))(rows)
     except (TypeError, ValueError, IndexError):
         # It takes all the rows at once, or cannot be traced.
-        values = function(rows)
-        values = values if np.size(values) == len(rows) else np.array([function(row) for row in rows])
+        # With more rows than columns, a value for each row cannot be taken for one for each column.
+        xp, (n, p) = namespace(rows), rows.shape
+        padded = rows if n > p else xp.concatenate([rows, xp.repeat(rows[:1], p + 1 - n, 0)])
+        size, values = _count(function, padded)
+        values = values.reshape(-1)[:n] if size == len(padded) else xp.array([function(row) for row in rows])
     if np.size(values) != len(rows):
         raise DataError(f"a log-density must give one number a row, but gives {np.size(values)} for {len(rows)} rows")
     return values if is_traced(values) else np.asarray(values, rows.dtype)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstat.engine.blocks import block_elements, core_count, run_blocks, spans
+from jaxstat.engine.linalg import is_dwarfed, squared_distances
 
 _TILE = 512
 """Rows are stored in tiles, whose products with the centres are small enough for BLAS not to copy them."""
@@ -66,6 +67,10 @@ class Points(NamedTuple):
         tiles[:, p] = 1
         return tiles
 
+    def totals(self, k: int, labels: np.ndarray) -> np.ndarray:
+        """`(k, p + 1)`: each cluster's sums, and its count."""
+        return np.sum(over_rows(lambda at: totals(self.rows(at), k, labels[at]), *self.X.shape), 0)
+
     def misfits(self, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each row's squared distance from its own centre, to full precision."""
 
@@ -79,8 +84,12 @@ class Points(NamedTuple):
 
 def nearest(centres: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`(..., m)`: for each row, the nearest of `(..., k, p)` centres."""
+    squares = np.vecdot(centres, centres)[..., None, :]
+    apart = squares + squares.mT - 2 * centres @ centres.mT
+    if is_dwarfed(apart[..., ~np.eye(centres.shape[-2], dtype=bool)].min(initial=np.inf), squares.max()):
+        return squared_distances(rows, centres).argmin(-1)
     products = rows @ centres.mT
-    products -= np.vecdot(centres, centres)[..., None, :] / 2
+    products -= squares / 2
     return products.argmax(-1)
 
 
@@ -158,10 +167,15 @@ class Runs:
     def iterate(self, max_iter: int, tol: float) -> tuple[np.ndarray, np.ndarray]:
         """Each run's number of steps, and whether it converged. `tol` bounds the centres' summed squared move."""
         steps, running = np.ones(len(self.centres), int), np.arange(len(self.centres))
-        converged = np.zeros(len(steps), bool)
-        while len(running):
-            for run in running[(self.totals[running, :, -1] == 0).any(1)]:
+        converged, squares, k = np.zeros(len(steps), bool), self.points.squares, self.centres.shape[1]
+        # A row that is far out leaves its rounding in the sums of each cluster that it passes through.
+        recount = is_dwarfed(np.median(squares[:: len(squares) // 256 + 1]), squares.max())
+        # Steps past `max_iter` only fill empty clusters.
+        for _ in range(max_iter + k):
+            for run in running.tolist():
                 self._fill_empty(run)
+                if recount:
+                    self.totals[run] = self.points.totals(k, self.labels[run])
             moved = self.totals[running, :, :-1] / self.totals[running, :, -1:]
             shifts = np.sqrt(((moved - self.centres[running]) ** 2).sum(-1))
             self.centres[running] = moved
@@ -173,6 +187,10 @@ class Runs:
             spent = steps[running] >= max_iter
             steps[running] += ~settled & ~spent
             running = running[~converged[running] & ~(spent & ~empty)]
+            if not len(running):
+                break
+        for run in running.tolist():
+            self._fill_empty(run)
         return steps, converged
 
     def _reassign(self, runs: np.ndarray, shifts: np.ndarray) -> np.ndarray:
@@ -225,6 +243,8 @@ class Runs:
     def _fill_empty(self, run: int) -> None:
         """Each empty cluster takes the row that is farthest from its centre, from a cluster that can spare it."""
         labels, sums, points = self.labels[run], self.totals[run], self.points
+        if sums[:, -1].all():
+            return
         misfits = points.misfits(self.centres[run], labels)
         for empty in np.flatnonzero(sums[:, -1] == 0):
             row = np.where(sums[labels, -1] > 1, misfits, -1).argmax()

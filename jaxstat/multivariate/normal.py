@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.variables import Variables
-from jaxstat.engine.linalg import orient, singular
+from jaxstat.engine.linalg import is_dwarfed, orient, singular, squared_distances
 from jaxstat.engine.withhold import withhold
 from jaxstat.multivariate.base import Analysis, Kept, map_rows
 from jaxstat.multivariate.rules import TrainedRule, decide, normalise
@@ -174,21 +174,28 @@ class LDA(Discriminant):
     @computed
     def transform(self, new: Any = None) -> Array:
         """`(k, s)`: Fisher's functions at new rows, or at the fit's own, about the mean of the classes."""
-        X = self._own_data("")[0] if new is None else self._static.variables.read(new)
+        X = self._own_data("")[0] if new is None else self._static.variables.read_finite(new)
         return (X - _whitened_means(self._arrays[0])[0]) @ self.discriminants
 
     def _log_densities(self, rows: Array, classes: Classes, codes: Array) -> Array:
         (middle, centres), root = _whitened_means(classes), classes.root[..., 0, :, :]
         xp, lengths = namespace(rows, root, codes), (centres**2).sum(-1)[..., None, :]
+        # Beside a class that is far off, products would lose the differences between the others.
+        far = xp is not np or is_dwarfed(1, lengths.max())
+        if codes is None and far:
+            return -squared_distances((rows - middle) @ root, centres) / 2
         if codes is None:
             return (rows - middle) @ (root @ centres.mT) - lengths / 2
         white, (own, stretch) = (rows - middle) @ root, _own_class(classes, codes)
         left = white - own.astype(white.dtype) @ centres
         square = xp.vecdot(left, left)[..., None]
         # Of the row's distance from each mean: its squared length, and its product with what its own mean leaves.
-        distance = xp.where(
-            own, stretch**2 * square, xp.vecdot(white, white)[..., None] - 2 * white @ centres.mT + lengths
+        distance = (
+            squared_distances(white, centres)
+            if far
+            else xp.vecdot(white, white)[..., None] - 2 * white @ centres.mT + lengths
         )
+        distance = xp.where(own, stretch**2 * square, distance)
         along = xp.where(own, stretch * square, xp.vecdot(white, left)[..., None] - left @ centres.mT)
         df = (classes.counts.sum(-1) - own.shape[-1])[..., None, None]
         rest = xp.maximum(df - stretch * square, 1e-12 * df)

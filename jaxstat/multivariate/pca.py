@@ -39,7 +39,7 @@ def pca(X: Any, *, n_components: int | None = None, standardize: bool = False, d
     with host_arithmetic(), jax.default_matmul_precision("highest"):
         spectrum = of_data(values, standardize, read_dtype(dtype))
     result = PCA(Setup(variables, kept, count, standardize), (spectrum, own))
-    return concluded(result, namespace(X) is not np, partial(_explain_data, values, variables))
+    return concluded(result, namespace(X) is not np, partial(_explain_data, values, variables, read_dtype(dtype)))
 
 
 def pca_from_cov(
@@ -71,7 +71,7 @@ def equicorrelation_test(X: Any) -> Test:
         variance = xp.diagonal(products, axis1=-2, axis2=-1) / n
         invalid = (~xp.isfinite(variance) | is_constant(variance, mean[..., 0, :])).any(-1)
         if not is_traced(invalid) and invalid.ndim == 0 and invalid:
-            _explain_data(values, variables)
+            _explain_data(values, variables, variance.dtype)
         others = 1 - np.eye(p, dtype=products.dtype)
         r = correlation(xp.where(invalid[..., None, None], 1 - others, products)) * others
         by_row = r.sum(-1) / (p - 1)
@@ -98,9 +98,13 @@ def _read_options(n_components: Any, most: int, standardize: Any) -> tuple[int, 
 
 
 @np.errstate(all="ignore")
-def _explain_data(values: np.ndarray, variables: Variables) -> None:
+def _explain_data(values: np.ndarray, variables: Variables, dtype: np.dtype) -> None:
     variables.refuse_not_finite(values)
-    _refuse_constant(is_constant(values.var(0, float), values.mean(0, float)), variables)
+    variance = values.var(0, float).astype(dtype)
+    constant = np.isfinite(variance) & is_constant(variance, values.mean(0, float))
+    for j in np.flatnonzero(constant & (values != values[0]).any(0))[:1]:
+        raise DataError(f"column '{variables.names[j]}' is constant to the precision of {dtype}; centre and scale it")
+    _refuse_constant(constant, variables)
 
 
 def _refuse_constant(constant: Array, variables: Variables) -> None:

@@ -9,11 +9,22 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.data.inputs import open_frame
+from jaxstat.engine.blocks import spans
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.models.seeds import settle_seed
 from jaxstat.results.base import Result, computed
 from jaxstat.results.tables import Summary, number
+
+
+def check_order(listed: Any, classes: Sequence[Any], priors: Any, costs: Any) -> None:
+    """Values without labels could follow the order in which the classes were `listed`, or the rule's own."""
+    unlabelled = any(
+        not (values is None or isinstance(values, Mapping) or is_pandas(values)) for values in (priors, costs)
+    )
+    if unlabelled and listed is not None and not isinstance(listed, set) and list(listed) != list(classes):
+        raise DataError(f"priors and costs follow the sorted classes, {list(classes)}; list the classes in that order")
 
 
 def read_priors(priors: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
@@ -32,8 +43,14 @@ def read_priors(priors: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
 def read_costs(costs: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
     if costs is None:
         return 1 - np.eye(len(classes), dtype=dtype)
-    if is_pandas(costs) and costs.ndim == 2 and set(costs.index) == set(costs.columns) == set(classes):
-        costs = costs.loc[list(classes), list(classes)]
+    if (frame := open_frame(costs)) is not None:
+        names, places = list(map(str, classes)), list(map(str, range(len(classes))))
+        columns, rows = list(frame.names), list(map(str, costs.index)) if is_pandas(costs) else places
+        costs = frame.matrix(columns).T
+        if sorted(rows) == sorted(columns) == sorted(names):
+            costs = costs[np.ix_([*map(rows.index, names)], [*map(columns.index, names)])]
+        elif rows not in (names, places) or columns not in (names, places):
+            raise DataError(f"a table of costs must label its rows and its columns with the classes {list(classes)}")
     values = as_numbers(costs, "costs").astype(dtype)
     if values.shape != (len(classes),) * 2:
         raise DataError(
@@ -93,12 +110,23 @@ class Rule(Result):
         posterior, classes = self.posterior(new), self.classes
         codes = decide(posterior, self.costs)
         if is_traced(codes):
-            if classes.dtype == object:
-                raise DataError("predict cannot return text inside jit, vmap or grad; use posterior")
-            return jax.numpy.append(classes, np.nan)[codes]
-        labels = np.r_[classes, [None if classes.dtype == object else np.nan]] if (codes < 0).any() else classes
+            if not _fits(classes, posterior.dtype):
+                raise DataError(
+                    "predict cannot return text or very large numbers inside jit, vmap or grad; use posterior"
+                )
+            return jax.numpy.append(classes.astype(posterior.dtype), np.nan)[codes]
+        labels = classes
+        if (codes < 0).any():
+            labels = (
+                np.r_[classes, np.nan] if _fits(classes, np.dtype(float)) else np.r_[classes.astype(object), [None]]
+            )
         found = labels[np.asarray(codes)]
-        return found if namespace(codes) is np or labels.dtype == object else jax.device_put(found)
+        on_device = (
+            namespace(codes) is not np
+            and labels.dtype != object
+            and _fits(classes, jax.dtypes.canonicalize_dtype(labels.dtype))
+        )
+        return jax.device_put(found) if on_device else found
 
     def misclassification(
         self, samplers: Any, seed: Any = None, *, size: int = 200_000, priors: Any = None
@@ -123,22 +151,35 @@ class Rule(Result):
         keys = jax.random.split(jax.random.wrap_key_data(jax.numpy.array(entropy[-2:], np.uint32)), len(labels))
         chances = []
         for sampler, key in zip(samplers, keys, strict=True):
-            posterior = rule.posterior(_draw(sampler, key, size))
-            codes = decide(np.asarray(posterior), rule.costs)
-            shares = np.stack([(codes == k).mean(-1) for k in range(len(labels))], -1)
-            chances.append(np.where((codes < 0).any(-1)[..., None], np.nan, shares))
+            rows, members = _draw(sampler, key, size), rule.costs[..., 0, 0].size
+            blocks = [rows[at] for at in spans(size, 2**20 // members)] if isinstance(rows, np.ndarray) else [rows]
+            chances.append(sum(map(rule._tally, blocks)) / size)
         shares = rule.priors if priors is None else read_priors(priors, labels, np.dtype(float))
         return Misclassification(Simulated(labels, seed, size), (np.stack(chances, -2), shares, rule.costs))
 
+    def _tally(self, rows: Any) -> Array:
+        codes = decide(np.asarray(self.posterior(rows)), self.costs)
+        counts = np.stack([(codes == k).sum(-1) for k in range(len(self._labels))], -1)
+        return np.where((codes < 0).any(-1)[..., None], np.nan, counts)
+
+
+def _fits(classes: np.ndarray, dtype: Any) -> bool:
+    return classes.dtype != object and classes.astype(dtype).tolist() == classes.tolist()
+
 
 def _draw(sampler: Callable[..., Any], key: Array, size: int) -> Any:
+    """`(size, p)`, or a frame."""
     if hasattr(sampler, "rvs"):
-        return sampler.rvs(size=size, random_state=np.random.default_rng(jax.random.key_data(key).tolist()))
+        rows = sampler.rvs(size=size, random_state=np.random.default_rng(jax.random.key_data(key).tolist()))
+        return np.reshape(rows, (size, -1))
     try:
         inspect.signature(sampler).bind(key)
     except TypeError:
-        return jax.device_get(sampler(key, size))
-    return jax.device_get(jax.vmap(sampler)(jax.random.split(key, size)))
+        rows = jax.device_get(sampler(key, size))
+        return rows[:, None] if isinstance(rows, np.ndarray) and rows.ndim == 1 else rows
+    # A sampler whose count has a default gives that many rows at each call.
+    each = np.atleast_2d(sampler(key)).shape
+    return jax.device_get(jax.vmap(sampler)(jax.random.split(key, -(-size // each[0])))).reshape(-1, each[1])[:size]
 
 
 class TrainedRule(Rule):

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.linalg import eigen, orient, qr_triangle
+from jaxstat.engine.linalg import eigen, is_dwarfed, is_graded, orient, qr_triangle, singular
 from jaxstat.engine.scatter import is_constant, scatter
 from jaxstat.errors import Status
 
@@ -69,10 +69,8 @@ def of_covariance(cov: Array, mean: Array, nobs: Array, standardize: bool) -> Sp
     variance = xp.where(xp.isfinite(cov).all(-1), xp.diagonal(cov, axis1=-2, axis2=-1), xp.nan)
     mean, scale, status = _scales(variance, mean, standardize)
     stand_in = np.diag(np.arange(1, cov.shape[-1] + 1, dtype=cov.dtype))
-    values, vectors = _descending(
-        xp.where((status > 0)[..., None, None], stand_in, cov / scale[..., None] / scale[..., None, :])
-    )
-    return _spectrum(values, vectors, 1, mean, scale, nobs, status)
+    matrix = xp.where((status > 0)[..., None, None], stand_in, cov / scale[..., None] / scale[..., None, :])
+    return _spectrum(*_descending(matrix), 1 + is_graded(matrix), mean, scale, nobs, status)
 
 
 def of_data(X: Array, standardize: bool, dtype: np.dtype) -> Spectrum:
@@ -85,7 +83,7 @@ def of_data(X: Array, standardize: bool, dtype: np.dtype) -> Spectrum:
     if namespace(X) is not np:
         return found
     # Squaring the data has cost the small values half of their digits, or all.
-    blurred = (found.values[..., -1] < 1e6 * found.rounding) & (found.status == Status.OK)
+    blurred = (found.values[..., -1] < 3e7 * np.finfo(dtype).eps * found.values[..., 0]) & (found.status == Status.OK)
     fields = [np.array(field) for field in found]
     for at in map(tuple, np.argwhere(blurred)):
         centred = X[at] - found.mean[at]
@@ -112,6 +110,11 @@ def of_wide(X: Array, freq: Array, standardize: bool) -> Spectrum:
     centred = centred / scale[..., None, :] if standardize else centred
     if xp is not np or status.any():
         centred = xp.where((status > 0)[..., None, None], xp.eye(*X.shape[-2:], dtype=X.dtype), centred)
+    # Where a few columns dwarf the others, the products would lose those others.
+    if xp is not np or is_dwarfed(np.partition(variance / scale**2, -n)[..., -n], (variance / scale**2).max(-1)).any():
+        lengths, vectors = singular(centred.mT)
+        values = lengths[..., : n - 1] ** 2 / (nobs - 1)
+        return _spectrum(values, vectors[..., : n - 1], 2, mean, scale, nobs[..., 0], status)
     squares, left = _descending(centred @ centred.mT)
     squares, left = squares[..., : n - 1], left[..., : n - 1]
     vectors = centred.mT @ (left / xp.sqrt(xp.where(squares > 0, squares, xp.inf))[..., None, :])
@@ -135,11 +138,11 @@ def _descending(matrix: Array) -> tuple[Array, Array]:
 
 
 def _spectrum(
-    values: Array, vectors: Array, power: int, mean: Array, scale: Array, nobs: Array, status: Array
+    values: Array, vectors: Array, power: Array, mean: Array, scale: Array, nobs: Array, status: Array
 ) -> Spectrum:
     """The values' errors are the working precision to this `power`, times the largest."""
     xp = namespace(values, nobs)
-    rounding = (32 * float(np.finfo(values.dtype).eps)) ** power * values[..., 0]
+    rounding = xp.asarray((32 * float(np.finfo(values.dtype).eps)) ** power, values.dtype) * values[..., 0]
     values = xp.where(values > rounding[..., None], values, 0)
     return Spectrum(
         values,

@@ -1,5 +1,6 @@
 """Plots of components, classifiers and trees."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.hclust import Tree
 from jaxstat.multivariate.known import Classifier
 from jaxstat.multivariate.normal import Discriminant
-from jaxstat.multivariate.rules import Rule, decide
+from jaxstat.multivariate.rules import Rule, TrainedRule, decide
 from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, cloud, label, legend, one_axes, single
 from jaxstat.plot.regression import predictors_of, rows_at
 
@@ -69,21 +70,23 @@ def decision_regions(
         data: For a rule from known densities, rows that set the plot's range.
     """
     rule = single(rule, Rule, "a classification rule")
-    if isinstance(rule, Discriminant):
-        # The plot is over the columns that the formula made.
-        variables = rule._static.variables._replace(coding=None)
-        rule = type(rule)(rule._static._replace(variables=variables), rule._arrays)
-    columns, codes, build = _variables(rule, data)
+    if data is not None and isinstance(rule, TrainedRule):
+        raise DataError("data= is for a rule from known densities; this one has its own rows")
+    columns, codes, posterior = _variables(rule, data)
     names = [name for name, (_, levels) in columns.items() if levels is None][:2] if names is None else list(names)
     for name in (*names, *(at or {})):
         check_choice("the variable", name, columns)
-    if len(names) != 2 or any(columns[name][1] is not None for name in names):
+    if len(names) != 2 or names[0] == names[1] or any(columns[name][1] is not None for name in names):
         raise DataError("the plot needs two numeric variables")
-    used = np.flatnonzero(codes >= 0) if codes is not None else np.arange(len(columns[names[0]][0]))
+    for name in set(names) & set(at or {}):
+        raise DataError(f"'{name}' is on an axis, so at= cannot hold it")
+    used = np.flatnonzero(
+        codes >= 0 if codes is not None else np.isfinite(sum(values for values, _ in columns.values()))
+    )
     x, y = (columns[name][0][used] for name in names)
     across, up = (np.linspace(v.min(), v.max(), _GRID) for v in (x, y))
     grid = dict(zip(names, (values.ravel() for values in np.meshgrid(across, up)), strict=True))
-    decisions = decide(np.asarray(rule.posterior(build(columns, used, grid, at or {}))), rule.costs)
+    decisions = decide(np.asarray(posterior(columns, used, grid, at or {})), rule.costs)
     from matplotlib import colormaps, colors
 
     g, ax = len(rule.classes), one_axes(ax, (6, 4.5))
@@ -101,14 +104,14 @@ def decision_regions(
 
 
 def _variables(rule: Rule, data: Any) -> tuple[dict[str, Any], Any, Any]:
-    """Each variable's numbers and levels; each row's class; and what makes new rows from a grid."""
+    """Each variable's numbers and levels; each row's class; and what gives the posteriors on a grid."""
     codes: Any
     if isinstance(rule, Classifier):
         fit = single(rule.fit, object, "")
         columns = {name: read() for name, read in predictors_of(fit).items()}
         outcomes = rule._outcomes
         codes = np.where(outcomes.sum(-1) > 0, outcomes.argmax(-1), -1)
-        return columns, codes, lambda *arguments: rows_at(fit, *arguments)
+        return columns, codes, lambda *arguments: rule.posterior(rows_at(fit, *arguments))
     if isinstance(rule, Discriminant):
         (X, codes), variables = rule._own_data(""), rule._static.variables
     elif data is None:
@@ -116,11 +119,25 @@ def _variables(rule: Rule, data: Any) -> tuple[dict[str, Any], Any, Any]:
     else:
         (X, variables), codes = read_table(data), None
 
-    def build(columns: dict[str, Any], used: np.ndarray, grid: dict[str, Any], at: Mapping[str, Any]) -> Any:
-        held = {name: at[name] if name in at else np.median(values[used]) for name, (values, _) in columns.items()}
-        return np.column_stack([grid.get(name, np.full(_GRID**2, value)) for name, value in held.items()])
+    columns = {name: (X[:, j].astype(float), None) for j, name in enumerate(variables.names)}
+    sources = () if variables.coding is None else variables.coding.columns
+    # If the formula has each of its variables as a plain term, the others follow those. Else its columns are plotted.
+    follows = bool(sources) and set(sources) <= set(columns)
+    if follows:
+        columns = {name: values for name, values in columns.items() if name in sources}
+    elif sources:
+        rule = type(rule)(rule._static._replace(variables=variables._replace(coding=None)), rule._arrays)
 
-    return {name: (X[:, j].astype(float), None) for j, name in enumerate(variables.names)}, codes, build
+    def posterior(columns: dict[str, Any], used: np.ndarray, grid: dict[str, Any], at: Mapping[str, Any]) -> Any:
+        for source in () if follows else sources:
+            made = {name for name in columns if re.search(rf"(?<![\w.]){re.escape(source)}(?![\w(])", name)}
+            for name in sorted(made - set(grid) - set(at))[:1] if made & set(grid) else ():
+                raise DataError(f"'{name}' changes with '{source}', which is on an axis; give its value in at=")
+        held = {name: at[name] if name in at else np.median(values[used]) for name, (values, _) in columns.items()}
+        new = {name: grid.get(name, np.full(_GRID**2, value)) for name, value in held.items()}
+        return rule.posterior(new if follows else np.column_stack(list(new.values())))
+
+    return columns, codes, posterior
 
 
 def dendrogram(tree: Any, k: int | None = None, *, ax: Any = None) -> Any:
