@@ -186,3 +186,12 @@ def test_first_and_second_derivatives(model):
     hessian, gradient = both(at)
     close(gradient, central_difference(results, at), 1e-5)
     close(hessian, central_difference(lambda at: both(at)[1], at), 1e-5)
+
+
+def test_a_search_that_runs_off_to_the_poisson_limit_is_on_the_boundary():
+    # These counts start a search for a hidden maximum, and have none. Each order of them rounds differently.
+    counts, group = np.array([4, 17, 0, 17, 8, 11]), np.arange(6) % 2
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(6), (100, 1)), axis=1)
+    with quietly():
+        fit = js.glm(group[orders][..., None], counts[orders], family="negative_binomial")
+    assert np.isinf(fit.theta).all() and (fit.status == js.Status.BOUNDARY).all()

@@ -33,7 +33,8 @@ def add_theta(likelihood: Likelihood, poisson: Peak, policy: Policy) -> tuple[Pe
 
     excess, squares, relative, means, count = likelihood.source.total(moments)
     # The score for 1 / theta at zero is half the excess. Less than this would change no variance in its first 7 digits.
-    rising = excess > float(np.finfo(coef.dtype).eps) ** 0.42 * means
+    least = float(np.finfo(coef.dtype).eps) ** 0.42 * means
+    rising = excess > least
     # Large counts rule that score, and can hide a higher maximum that overdispersed small ones make.
     hidden = relative > xp.sqrt(2 * count)
     spread = xp.maximum(xp.where(rising, excess / squares, 0), xp.where(hidden, relative / means, 0))
@@ -47,8 +48,8 @@ def add_theta(likelihood: Likelihood, poisson: Peak, policy: Policy) -> tuple[Pe
     limit = Peak(with_theta(POISSON_LOG_THETA), xp.pad(poisson.root, [(0, 0), (0, 1), (0, 1)]), *poisson[2:])
     at_limit = ~rising & ~hidden
     if likelihood.careful:
-        at_limit = ~rising & ~(
-            end.converged & (total_value(likelihood, end.estimate) > total_value(likelihood, limit.point))
-        )
+        # A search that ran off toward the limit can be above it by rounding.
+        apart = end.converged & (squares * xp.exp(-end.estimate[:, -1]) > least)
+        at_limit = ~rising & ~(apart & (total_value(likelihood, end.estimate) > total_value(likelihood, limit.point)))
     interior = Peak(end.estimate, end.curvature.root, poisson.n_iter + end.n_iter, end.converged)
     return choose(at_limit | ~poisson.converged, limit, interior), at_limit
