@@ -9,15 +9,12 @@ import numpy as np
 
 import benchmarks.linear
 import benchmarks.multivariate
-import benchmarks.selection  # noqa: F401
-from benchmarks.harness import measure
+import benchmarks.selection
+import benchmarks.simulation  # noqa: F401
+from benchmarks.harness import duration, measure
 from benchmarks.workloads import WORKLOADS
 
 ROW = "{:<20} {:>10} {:>10} {:>9}  {:<13} {:>10} {:>7} {:>6} {:>5}  {}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def main() -> int:

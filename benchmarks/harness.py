@@ -35,6 +35,10 @@ def agree(ours: Any, theirs: Any, tolerance: float = 2e-3) -> None:
         np.testing.assert_allclose(theirs[1], ours[1], rtol=tolerance)
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
 def first_call(call: Call) -> tuple[Any, float, float]:
     """The answer, the seconds taken, and the most memory in use beyond what was held before, in MiB."""
     process, done = psutil.Process(), threading.Event()

@@ -72,6 +72,18 @@ def statsmodels_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
     return on_all_cores(_resamples, reps, Z, y, statsmodels_fit("binomial", Z, y)[0])
 
 
+def _simulated(indices: np.ndarray, n: int, beta: np.ndarray) -> list:
+    rng, beta, fits = np.random.default_rng(int(indices[0])), np.array(beta), []
+    for _ in indices:
+        Z = with_ones(rng.standard_normal((n, len(beta) - 1)))
+        fits.append(statsmodels_fit("binomial", Z, rng.logistic(size=n) < Z @ beta, beta))
+    return fits
+
+
+def statsmodels_simulation(n: int, beta: np.ndarray, reps: int) -> Call:
+    return on_all_cores(_simulated, reps, n, beta)
+
+
 def _groups(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, labels: np.ndarray) -> list:
     order = np.argsort(labels, kind="stable")
     rows = np.split(order, np.bincount(labels).cumsum())

@@ -10,6 +10,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 from jaxstat import datasets, plot
 from jaxstat.comparison.anova import anova
 from jaxstat.comparison.compare import Manova, compare
+from jaxstat.engine.memory import set_memory_budget
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families import Family
 from jaxstat.inference.estimate import Test
@@ -42,8 +43,10 @@ from jaxstat.selection.bootstrap import SelectionBootstrap
 from jaxstat.selection.screen import Screen, screen
 from jaxstat.selection.stepwise import Stepwise, stepwise
 from jaxstat.selection.subsets import Subsets, best_subsets
+from jaxstat.simulation.result import Simulation
+from jaxstat.simulation.simulate import simulate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LDA",
@@ -70,6 +73,7 @@ __all__ = [
     "Rule",
     "Screen",
     "SelectionBootstrap",
+    "Simulation",
     "Status",
     "Stepwise",
     "Subsets",
@@ -100,5 +104,7 @@ __all__ = [
     "qda",
     "quantreg",
     "screen",
+    "set_memory_budget",
+    "simulate",
     "stepwise",
 ]

@@ -7,8 +7,9 @@ a one-off fit and a very tall one want. The type of the arrays decides; the logi
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -75,6 +76,15 @@ def assign(array: Array, index: Any, values: Array) -> Array:
     return array.at[index].set(values)
 
 
+def take(batch: T, index: Array) -> T:
+    """Some members of a pytree whose leaves lead with the member axis."""
+    return jax.tree.map(lambda field: field[index], batch)
+
+
+def join(batches: Sequence[T]) -> T:
+    return batches[0] if len(batches) == 1 else jax.tree.map(lambda *fields: np.concatenate(fields), *batches)
+
+
 def choose(mask: Array, if_true: T, if_false: T) -> T:
     """Pick whole members from two pytrees whose leaves lead with the member axis."""
     xp = namespace(mask)
@@ -96,13 +106,32 @@ def update_members(mask: Array, update: Callable[..., T], state: T, *constants: 
     return jax.tree.map(lambda whole, new: assign(whole.copy(), mask, new), state, part)
 
 
-def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any) -> np.ndarray:
-    """Call `function(static, *arrays)` compiled, on concrete arrays, even inside a caller's trace."""
-    leaves, structure = jax.tree.flatten(arrays)
-    # Threads that need the same kernel wait for one compilation.
-    with _compiling:
-        executable = _executable(function, static, structure, *[(leaf.shape, leaf.dtype) for leaf in leaves])
-    result = executable(*arrays)
+@cache
+def host_device() -> Any:
+    """The CPU, where short kernels run so that a loop on the host never waits for an accelerator."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # `JAX_PLATFORMS` leaves it out.
+        return jax.local_devices()[0]
+
+
+def allowing(dtype: Any) -> AbstractContextManager:
+    """The host works in double precision even where 64-bit mode is off."""
+    is_off = not jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    return jax.enable_x64(True) if is_off and dtype == np.float64 else nullcontext()
+
+
+@contextmanager
+def as_host(dtype: Any) -> Iterator[None]:
+    """For JAX calls on a result's NumPy arrays."""
+    with allowing(dtype), jax.default_device(host_device()):
+        yield
+
+
+def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any, dtype: Any) -> np.ndarray:
+    """Call `function(static, *arrays)` compiled for the host, on concrete arrays, even inside a caller's trace."""
+    with allowing(dtype):
+        result = compile_kernel(function, static, arrays, _host_sharding())(*arrays)
     if hasattr(os, "sched_yield") and threading.current_thread() is threading.main_thread():
         # Waking a thread that slept takes as long as a small fit, so a short wait is spent awake.
         deadline = time.perf_counter() + 5e-4
@@ -111,10 +140,25 @@ def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any)
     return np.asarray(result)
 
 
+@cache
+def _host_sharding() -> Any:
+    return jax.sharding.SingleDeviceSharding(host_device())
+
+
+def compile_kernel(function: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...], sharding: Any) -> Any:
+    """For arrays like these with that `sharding`, or with their own if it is None."""
+    leaves, structure = jax.tree.flatten(arrays)
+    types = [(leaf.shape, leaf.dtype, sharding or leaf.sharding) for leaf in leaves]
+    # Threads that need the same kernel wait for one compilation.
+    with _compiling:
+        return _executable(function, static, structure, *types)
+
+
 @lru_cache(maxsize=512)
 def _executable(function: Callable[..., Any], static: Hashable, structure: Any, *types: Any) -> Any:
-    arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind) for kind in types])
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+    arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind[:2], sharding=kind[2]) for kind in types])
+    on_cpu = next(iter(types[0][2].device_set)).platform == "cpu"
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if on_cpu else {}
     with jax.default_matmul_precision("highest"):
         return jax.jit(partial(function, static)).lower(*arguments).compile(options)
 
@@ -138,7 +182,7 @@ def rowwise(function: Callable[..., tuple[Array, ...]], static: Hashable, *array
         chunk[:, used:] = 0.5
         for row, array in zip(chunk, flat, strict=True):
             row[:used] = array[start : start + used]
-        pieces.append(run_compiled(_stacked, (function, static), chunk)[:, :used])
+        pieces.append(run_compiled(_stacked, (function, static), chunk, dtype=chunk.dtype)[:, :used])
         start += used
     stacked = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
     return tuple(row.reshape(shape) for row in stacked)

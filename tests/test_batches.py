@@ -8,7 +8,7 @@ import pytest
 from support import close, quietly, same_fit, sample
 
 import jaxstat as js
-from jaxstat.engine import blocks
+from jaxstat.engine import blocks, memory
 
 FIELDS = ("coef", "se", "pvalue", "loglik", "deviance", "null_deviance", "nobs", "n_missing", "df_resid", "status")
 
@@ -143,12 +143,13 @@ def test_a_fault_in_what_the_members_share_is_raised():
 def test_host_memory_does_not_grow_with_the_input():
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(4000, 1)), rng.integers(0, 2, (12_000, 4000), np.int8)
+    js.lm(X, Y)  # The compiler's memory is not counted.
     tracemalloc.start()
     fit = js.lm(X, Y)
     assert np.isfinite(fit.r2).all()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (12 + 12 * blocks.core_count()) * 2**20 < Y.size * 8 or blocks.core_count() > 16
+    assert peak < (12 + 12 * memory.core_count()) * 2**20 < Y.size * 8 or memory.core_count() > 16
 
 
 def test_only_long_work_shows_progress(capsys, monkeypatch):

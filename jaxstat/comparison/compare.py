@@ -14,7 +14,7 @@ from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_tail
 from jaxstat.inference.estimate import Test
 from jaxstat.inference.manova import MultivariateTest, multivariate_tests
-from jaxstat.results.base import DEVICE, TRACED, Result, to_device
+from jaxstat.results.base import TRACED, Result
 from jaxstat.results.fit import Fit
 from jaxstat.results.general import MLEFit
 from jaxstat.results.multiple import MultivariateFit
@@ -32,15 +32,16 @@ def compare(small: Any, big: Any) -> Any:
     kind = next((kind for kind in (Fit, MLEFit, MultivariateFit) if isinstance(big, kind)), None)
     if kind is None or not isinstance(small, kind):
         raise DataError(f"compare takes two fits of one kind; got {type(small).__name__} and {type(big).__name__}")
-    places = (small._place, big._place)
+    places, form = (small._place, big._place), (small if small._place > big._place else big)._form
     if TRACED not in places:
         small, big = small._on_host, big._on_host
+    small, big = small._unrounded(), big._unrounded()
     if np.shape(small.status) != np.shape(big.status):
         raise DataError(f"the batches differ in shape: {np.shape(small.status)} and {np.shape(big.status)}")
     method = {Fit: _regressions, MLEFit: _likelihoods, MultivariateFit: _several_responses}[kind]
     with host_arithmetic():
         result = method(small, big, TRACED not in places)  # type: ignore[operator]
-    return to_device(result) if max(places) == DEVICE else result
+    return form.deliver(result)
 
 
 def nested_test(big: Any, stat: Array, df: Array) -> Test:

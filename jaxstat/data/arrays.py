@@ -1,29 +1,32 @@
 """Array arguments: numbers of the right shape, and a guard against the caller changing them later."""
 
 import sys
-import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from jaxstat.backend import Array, is_traced
-from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.devices import stays_on_device
+from jaxstat.engine.hosts import checksum, fetch
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError
 
 COPY_MAX_BYTES = 1 << 24
 """A result keeps its own copy of an array up to this size, and a reference and a checksum of a larger one."""
-_CHECKSUM_WIDTH = 1021
 
 
-def as_numbers(values: Any, name: str) -> Array:
-    """A tracer, or a real NumPy array of any width; blocks are converted as they are read."""
+def as_numbers(values: Any, name: str, resident: bool = False) -> Array:
+    """A tracer, or a real NumPy array of any width; or if it may be `resident`, an array on a device."""
     if type(values) is np.ndarray and values.dtype.kind in "fiub":
         return values
     if is_traced(values):
         return values
+    if isinstance(values, jax.Array) and values.dtype.kind != "c":
+        values = values.astype(np.float32) if values.dtype.kind == "V" else values
+        return _sliceable(values) if resident and stays_on_device(values) else fetch(values)
     if isinstance(values, (list, tuple)) and is_traced(*jax.tree.leaves(values)):
         return jnp.asarray(values)
     if np.ma.isMaskedArray(values):
@@ -43,6 +46,14 @@ def as_numbers(values: Any, name: str) -> Array:
         return read_column(values, name).numbers()
     array = values if isinstance(values, np.ndarray) else np.asarray(values, object)
     return read_column(array.ravel(), name).numbers().reshape(array.shape)
+
+
+def _sliceable(values: jax.Array) -> jax.Array:
+    """The same buffers. On a mesh of explicit axes, JAX refuses to slice an axis that is split."""
+    if not isinstance(values.sharding, NamedSharding):
+        return values
+    mesh = Mesh(values.sharding.mesh.devices, values.sharding.mesh.axis_names)
+    return jax.device_put(values, NamedSharding(mesh, values.sharding.spec))
 
 
 def is_pandas(values: Any) -> bool:
@@ -80,7 +91,7 @@ class Seal:
     """Checksums of the large arrays that a result shares with the caller. It plays no part in a pytree's identity."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self._entries = [(name, array, _checksum(array)) for name, array in arrays.items()]
+        self._entries = [(name, array, checksum(array)) for name, array in arrays.items()]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Seal)
@@ -89,8 +100,8 @@ class Seal:
         return 0
 
     def check(self, problem: Problem, title: str | None = None) -> None:
-        for name, array, checksum in self._entries:
-            if getattr(problem, name) is array and _checksum(array) != checksum:
+        for name, array, expected in self._entries:
+            if getattr(problem, name) is array and checksum(array) != expected:
                 name = title or name
                 raise DataError(
                     f"{name} was changed after the fit, and this result needs it as it was. An array over "
@@ -112,15 +123,3 @@ def retain(problem: Problem, owned: tuple[str, ...] = ()) -> tuple[Problem, Seal
                 shared[name] = field
         fields.append(field)
     return Problem(*fields), Seal(shared) if shared else UNSEALED
-
-
-def _checksum(array: np.ndarray) -> int:
-    """Sums of the bits by position, so that moving values changes it as surely as editing them."""
-    array = array.T if array.flags.f_contiguous else array
-
-    def part(rows: slice) -> bytes:
-        data = np.ascontiguousarray(array[rows]).reshape(-1).view(np.uint8)
-        whole = len(data) - len(data) % (8 * _CHECKSUM_WIDTH)
-        return data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_WIDTH).sum(0).tobytes() + data[whole:].tobytes()
-
-    return zlib.crc32(b"".join(run_blocks(part, spans(len(array), (1 << 24) // array[:1].nbytes), "reading")))

@@ -17,7 +17,7 @@ def raise_first_fault(problem: Problem, labels: Labels, family: RowFamily) -> No
     titles["y"] = f"the response '{labels.response}'"
     sizes = dict(vectors)
     if problem.X is not None:
-        sizes["X"] = design_row_sizes(problem.X.astype(np.float64, copy=False))
+        sizes["X"] = design_row_sizes(problem.X if problem.X.dtype.kind == "f" else problem.X[:, :0] * 1.0)
     if not sizes:
         return
     present = ~np.any([np.isnan(values) for values in sizes.values()], axis=0)

@@ -50,8 +50,8 @@ class Inputs(NamedTuple):
     groups: Groups | None
     owned: tuple[str, ...]
     """The fields that were built here and so cannot be changed by the caller."""
-    on_device: bool
-    """Whether any argument was a JAX array."""
+    given: tuple[Any, ...]
+    """The arguments that may be JAX arrays."""
     frame: "Frame | None"
 
 
@@ -93,7 +93,11 @@ def read_inputs(
     named = tuple((option, value) for option, value in options.items() if isinstance(value, str))
     if named and frame is None:
         raise DataError(f"{named[0][0]}={named[0][1]!r} names a column, but X is not a frame; pass an array")
-    fields = {option: row_option(options[option], option, frame) for option in ROW_OPTIONS if option in options}
+    fields = {
+        option: row_option(options[option], option, frame, not is_formula)
+        for option in ROW_OPTIONS
+        if option in options
+    }
     if "cluster" in options:
         fields["cluster"] = cluster_codes(options["cluster"], frame)
 
@@ -123,16 +127,15 @@ def read_inputs(
     if labels.members is not None and not several and len(labels.members) != problem.size:
         labels = labels._replace(members=None)
     labels = labels._replace(options=named) if named else labels
-    on_device = namespace(design, y, *options.values()) is not np
-    return Inputs(problem, labels, groups, ("X",) if frame is not None else (), on_device, frame)
+    return Inputs(problem, labels, groups, ("X",) if frame is not None else (), (design, y, *options.values()), frame)
 
 
-def row_option(value: Any, option: str, frame: "Frame | None") -> Array:
+def row_option(value: Any, option: str, frame: "Frame | None", resident: bool = False) -> Array:
     if isinstance(value, str) and frame is not None:
         return frame[value].numbers()
     columns = open_frame(value)
     if columns is None:
-        return as_numbers(value, option)
+        return as_numbers(value, option, resident)
     matrix = columns.matrix(columns.names)
     return matrix[0] if len(matrix) == 1 else matrix
 
@@ -220,7 +223,7 @@ def _given_response(y: Any, binary: bool) -> tuple[Array, Labels]:
     if isinstance(y, str):
         raise DataError(f"y={y!r} must be an array; to name a column, write it left of the '~' in a formula")
     if isinstance(y, jax.Array) or (isinstance(y, np.ndarray) and y.dtype.kind in "fiub"):
-        return as_numbers(y, "y"), _UNNAMED
+        return as_numbers(y, "y", True), _UNNAMED
     frame = open_frame(y)
     if frame is not None:
         return _responses([frame[name] for name in frame.names], binary)
@@ -238,7 +241,7 @@ def _given_design(
     if intercept not in (None, True, False):
         raise DataError(f"intercept must be True or False; got {intercept!r}")
     if frame is None:
-        matrix = design_array(X, "X")
+        matrix = design_array(X, "X", True)
         intercept = intercept is None or bool(intercept)
         name = getattr(X, "name", None)
         names = _array_names(matrix.shape[-1], intercept) if not name else ("Intercept",) * intercept + (str(name),)
@@ -252,8 +255,8 @@ def _given_design(
     return coding.design(frame), labels._replace(names=coding.names, intercept=intercept, coding=coding)
 
 
-def design_array(X: Any, name: str) -> Array:
-    matrix = as_numbers(X, name)
+def design_array(X: Any, name: str, resident: bool = False) -> Array:
+    matrix = as_numbers(X, name, resident)
     if not 1 <= matrix.ndim <= 3:
         raise DataError(f"{name} has shape {matrix.shape}, but must be (n,), (n, p) or (B, n, p)")
     return matrix[:, None] if matrix.ndim == 1 else matrix

@@ -29,7 +29,11 @@ def read_labelled(design: Any, source: Any, data: Any, classes: Any, scope: Mapp
     else:
         if source is None:
             raise DataError("the labels are missing: pass X and labels, or a formula and a frame")
-        (X, variables), labels, response = read_table(design), source, str(getattr(source, "name", None) or "class")
+        (X, variables), labels, response = (
+            read_table(design, True),
+            source,
+            str(getattr(source, "name", None) or "class"),
+        )
         frame = open_frame(source)
         if frame is not None and len(frame.names) != 1:
             raise DataError(f"labels must be one column, but has {len(frame.names)}")

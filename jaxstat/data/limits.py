@@ -12,16 +12,6 @@ def check_width(columns: int, cause: str = "") -> None:
         raise DataError(f"the design would have {columns:,} columns, and the limit is {MAX_COLUMNS:,}{cause}")
 
 
-def check_memory(size: int, purpose: str, advice: str) -> None:
-    import psutil
-
-    limit = psutil.virtual_memory().total // 2
-    if size > limit:
-        raise DataError(
-            f"{purpose} need {size / 2**30:,.1f} GiB, and half the memory is {limit / 2**30:,.1f}. {advice}"
-        )
-
-
 def check_design_size(rows: int, widths: dict[str, int]) -> None:
     """Refuse a design before it is built. `widths` gives each term's number of columns."""
     columns = sum(widths.values())

@@ -94,6 +94,7 @@ def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sa
         as_numbers(
             leaf.to_numpy() if is_pandas(leaf) and leaf.ndim == 1 and isinstance(leaf.dtype, np.dtype) else leaf,
             f"data {path}".strip(),
+            resident=True,
         )
         for path, leaf in zip(paths, leaves, strict=True)
     ]

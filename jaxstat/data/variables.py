@@ -8,7 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import design_array, open_frame
-from jaxstat.engine.linalg import eigen
+from jaxstat.engine.linalg import balanced_eigen
 from jaxstat.errors import DataError
 
 if TYPE_CHECKING:
@@ -60,10 +60,10 @@ class Variables(NamedTuple):
             raise DataError(f"column '{self.names[column]}' is {cause} in row {row}")
 
 
-def read_table(X: Any) -> tuple[Array, Variables]:
+def read_table(X: Any, resident: bool = False) -> tuple[Array, Variables]:
     """`(n, p)` or `(B, n, p)`, in its own type if it is an array."""
     frame = open_frame(X)
-    values = design_array(X, "X") if frame is None else frame.matrix(frame.names).T
+    values = design_array(X, "X", resident) if frame is None else frame.matrix(frame.names).T
     if not values.size:
         raise DataError(f"X is empty: it has shape {values.shape}")
     return values, Variables(values.shape[-1], None if frame is None else tuple(frame.names))
@@ -77,7 +77,8 @@ def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[A
         labelled.append(cov.index)
     if any(list(map(str, index)) != given for index in labelled):
         raise DataError(f"the covariance matrix and {' and '.join(means)} must name the same variables in one order")
-    cov = (as_numbers(cov, "cov") if frame is None else frame.matrix(frame.names).T).astype(dtype)
+    cov = as_numbers(cov, "cov") if frame is None else frame.matrix(frame.names).T
+    rounding, cov = float(np.finfo(np.float32 if cov.dtype == np.float32 else dtype).eps), cov.astype(dtype)
     cov = cov.reshape(1, 1) if cov.ndim == 0 else cov
     if cov.ndim < 2 or cov.shape[-1] != cov.shape[-2] or not cov.size:
         raise DataError(f"the covariance matrix must be square, but has shape {cov.shape}")
@@ -94,19 +95,16 @@ def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[A
     sizes |= {"the covariance": len(cov)} if cov.ndim > 2 else {}
     if len(set(sizes.values()) - {1}) > 1:
         raise DataError(f"the batch sizes differ: {', '.join(f'{name} has {size}' for name, size in sizes.items())}")
-    return _checked(cov), vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
+    return _checked(cov, max(1e-6, 100 * rounding)), vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
 
 
-def _checked(cov: Array) -> Array:
+def _checked(cov: Array, slack: float) -> Array:
     """One matrix that is no covariance is an error; a member of a batch, or a traced one, becomes NaN."""
     xp = namespace(cov)
     finite = xp.isfinite(cov).all((-2, -1))
     known = xp.where(finite[..., None, None], cov if xp is np else jax.lax.stop_gradient(cov), 0)
-    scale = xp.sqrt(abs(xp.diagonal(known, axis1=-2, axis2=-1)))[..., None]
-    scale = xp.where(scale == 0, 1, scale)
-    balanced, slack = known / scale / scale.mT, max(1e-6, 100 * float(np.finfo(cov.dtype).eps))
-    # The shift keeps the matrix from being graded.
-    least = eigen(balanced + 2 * np.eye(cov.shape[-1], dtype=cov.dtype))[0][..., 0] - 2
+    scale, values, _ = balanced_eigen(known)
+    balanced, least = known / scale[..., None] / scale[..., None, :], values[..., 0]
     faults = {
         "the covariance matrix must be finite": ~finite,
         "the covariance matrix must be symmetric": (abs(balanced - balanced.mT).max((-2, -1)) > slack) & (xp is np),

@@ -50,12 +50,7 @@ def with_tail(change: Callable[[Array], Array], point: Array, like: Array) -> Ar
 
 
 def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array = None, ridge: Array = None) -> Basis:
-    """`columns` is finite, `(B or 1, p, n)`, and `used` `(B, n)`. Columns that are not `allowed` count as aliased.
-
-    A column is aliased when what earlier columns leave of it is no more than rounding could leave: rounding of the
-    data as given, uncentred, and of this factorisation. So no tolerance depends on units or on origin.
-    A `ridge` penalty identifies its coefficients, as would a row for each with the penalty's root in its column.
-    """
+    """`columns` is finite, `(B or 1, p, n)`, and `used` `(B, n)`. Columns that are not `allowed` count as aliased."""
     xp = namespace(columns, used)
     count = xp.maximum(used.sum(-1), 1).astype(columns.dtype)[:, None, None]
     centred, shift = columns, xp.zeros((len(used), columns.shape[1]), columns.dtype)
@@ -65,11 +60,22 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
         shift = shift + xp.where(np.arange(shift.shape[1]) > 0, mean, 0)
         centred = columns - shift[..., None]
     centred = centred * used[:, None]
-    triangle = qr_triangle(centred).mT
+    basis = basis_of(qr_triangle(centred), shift, count[:, 0, 0], allowed, ridge)
+    return basis._replace(columns=basis.transform @ centred)
+
+
+def basis_of(triangle: Array, shift: Array, count: Array, allowed: Array, ridge: Array) -> Basis:
+    """All but the `columns`, from the R factor of `count` centred rows.
+
+    A column is aliased when what earlier columns leave of it is no more than rounding could leave: rounding of the
+    data as given, uncentred, and of this factorisation. So no tolerance depends on units or on origin.
+    A `ridge` penalty identifies its coefficients, as would a row for each with the penalty's root in its column.
+    """
+    xp, triangle = namespace(triangle), triangle.mT
     if ridge is not None:
         penalty = xp.sqrt(xp.where(ridge > 0, ridge, 0))[..., None] * xp.eye(ridge.shape[-1], dtype=ridge.dtype)
-        triangle = xp.concatenate([triangle, xp.broadcast_to(penalty, (len(used), *penalty.shape[-2:]))], axis=-1)
-    triangle = triangle / xp.sqrt(count)
+        triangle = xp.concatenate([triangle, xp.broadcast_to(penalty, (len(shift), *penalty.shape[-2:]))], axis=-1)
+    triangle = triangle / xp.sqrt(count)[:, None, None]
     size = xp.abs(triangle).max(-1)
     size = xp.where(size > 0, size, 1)
     triangle = triangle / size[..., None]
@@ -88,15 +94,7 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
     slack = (xp.abs(null) * (eps**0.5 * spread + rounding)[:, None]).sum(-1)
     # Each null vector is scaled to 1 at its own column.
     ratio = size[..., None] / size[:, None]
-    return Basis(
-        transform / size[:, None] @ centred,
-        shift,
-        transform / size[:, None],
-        inverse * size[..., None],
-        kept,
-        null * ratio,
-        slack * size,
-    )
+    return Basis(None, shift, transform / size[:, None], inverse * size[..., None], kept, null * ratio, slack * size)
 
 
 def column_rounding(spread: Array, shift: Array) -> Array:

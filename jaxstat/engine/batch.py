@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable
-from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled
-from jaxstat.engine.blocks import core_count, floor_power, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.backend import Array, take
+from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
+from jaxstat.engine.devices import fair_block, kernel_elements, lanes, run_members
+from jaxstat.engine.hosts import fetch
 from jaxstat.engine.kernels import (
     fit_blocks,
     host_block_size,
@@ -19,15 +20,16 @@ from jaxstat.engine.kernels import (
     refit_hard,
     starts_in_single,
 )
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.moments import Pilot, fit_moments
-from jaxstat.engine.packing import fill_out, pack, pad, to_device, unpack
+from jaxstat.engine.narrow import Origin, about_origin
+from jaxstat.engine.packing import fill_out, pack, pad, unpack
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
 from jaxstat.engine.quantile import COMPILE_FROM, least_squares_of, quantile_batch
 from jaxstat.engine.quick import SharedDesign, fit_stacked, share_design
 from jaxstat.engine.single import fit_single
 from jaxstat.errors import Status
 
-_CHUNK_BYTES = 1 << 22
 _TALL_MEMBER_ELEMENTS = 1 << 22
 _COMPILE_CAREFUL_FROM = {True: 1 << 18, False: 1 << 25}
 """The hard members' design elements at which the second path is compiled, which takes seconds; by `repeated`."""
@@ -80,9 +82,12 @@ def gather(settings: Settings, members: list[Solution]) -> Solution:
 
 @host_arithmetic()
 def fit_batch(settings: Settings, members: Members) -> Solution:
-    first = members.load(slice(0, 1))
+    """Only the common path reads arrays on a device where they lie."""
+    first, resident = members.load(slice(0, 1)), members
+    if any(isinstance(field, jax.Array) for field in first):
+        members = members._replace(load=lambda index: fetch(resident.load(index)))
     if settings.quantile:
-        plain, near = least_squares_of(settings), members.reweighted and first.start is not None
+        plain, near = least_squares_of(settings)._replace(single=False), members.reweighted and first.start is not None
         pilot = fit_single(plain, first._replace(freq=None), False) if near else None
         small = members.size * first.X.shape[-2] < COMPILE_FROM
         if near and members.size * len(first.y) < 1 << 23:
@@ -96,7 +101,7 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     results = Results(settings, members.size, p)
 
     def fit_alone(i: int) -> None:
-        results.store(i, fit_single(settings, members.load(slice(i, i + 1)).members(0), False))
+        results.store(i, fit_single(settings, resident.load(slice(i, i + 1)).members(0), False))
 
     def fit_on_host(at: slice) -> None:
         results.store(at, fit_stacked(settings, members.load(at).astype(settings.dtype), at.stop - at.start))
@@ -107,7 +112,7 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if members.compiled and members.reweighted and settings.family.is_least_squares and first.ridge is None:
         _fit_by_moments(settings, members, first, results)
     elif members.compiled and not settings.firth:
-        _fit_compiled(settings, members, first, results)
+        _fit_compiled(settings, resident, first, results)
     elif not settings.firth:
         run_blocks(fit_on_host, spans(members.size, host_block_size(n, p)), "fitting")
     _fit_hard(settings, members, first, results)
@@ -115,30 +120,37 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
 
 
 def _fit_compiled(settings: Settings, members: Members, first: Problem, results: Results) -> None:
-    n, q = first.X.shape[-2:]
-    p, batched = q + settings.intercept, first.batched
-    length = padded_length(max(n, 8), 16)
-    block = min(quick_block_size(length, p, not batched[0]), padded_length(members.size, 1))
-    member_bytes = sum(
-        field.size * (4 if np.can_cast(field.dtype, np.float32) else 8) for field in jax.tree.leaves(first.split()[0])
-    )
-    blocks = min(max(_CHUNK_BYTES // (block * member_bytes), 1), -(-members.size // (4 * block * core_count())))
-    chunk = block * floor_power(blocks)
-    static = (settings, block, starts_in_single(settings, members.size * n))
-
-    common, shared = pad(first.split()[1], 0, length, settings.dtype), None
-    if not batched[0]:
-        common, shared = common._replace(X=None), share_design(common, settings, static[2], members.ridge)
+    (n, q), own_designs, inner = first.X.shape[-2:], first.batched[0], settings.for_kernels()
+    p, length = q + settings.intercept, padded_length(max(n, 8), 16)
+    rough, shared, origins = starts_in_single(inner, members.size * n), None, {}
+    if not own_designs:
+        shared = share_design(pad(fetch(first.split()[1]), 0, length, settings.dtype), settings, rough, members.ridge)
         if not shared.basis.kept.all():
             results.store_gaps(slice(None), shared.basis.gaps)
-    on_device = to_device((common, shared))
 
-    def fit(at: slice) -> None:
-        own = pad(members.load(at).split()[0], chunk, length, settings.dtype)
-        packed = run_compiled(_quick_kernel, static, own, *on_device)
-        results.store(at, unpack(packed[: at.stop - at.start], settings, p, length - n))
+    def for_kernel(problem: Problem) -> tuple[Problem, Origin]:
+        problem = problem if own_designs else problem._replace(X=None)
+        return about_origin(settings, problem) if settings.single else (problem, Origin())
 
-    run_blocks(fit, spans(members.size, chunk), "fitting")
+    own, common = for_kernel(first)[0].split()
+    block = fair_block(quick_block_size(length, p, not own_designs), members.size)
+    member_bytes = sum(a.size * (4 if np.can_cast(a.dtype, np.float32) else 8) for a in jax.tree.leaves(own))
+    blocks = min(64 * block_elements() // (block * member_bytes), -(-members.size // (4 * block * lanes())))
+    chunk = block * floor_power(blocks)
+
+    def load(at: slice) -> Problem:
+        problem, origins[at.start] = for_kernel(members.load(at))
+        return pad(problem.split()[0], chunk, length, inner.dtype)
+
+    def store(at: slice, packed: np.ndarray) -> None:
+        solution, origin = unpack(packed, settings, p, length - n), origins.pop(at.start, None)
+        if settings.single:
+            # Another host may have loaded these members.
+            solution = fetch(origin or for_kernel(members.load(at))[1]).restore(solution, settings.dtype)
+        results.store(at, solution if shared is None else solution._replace(shift=shared.basis.shift))
+
+    arguments = (pad(common, 0, length, inner.dtype), shared)
+    run_members(_quick_kernel, (inner, block, rough), arguments, load, store, spans(members.size, chunk), inner.dtype)
 
 
 def _quick_kernel(static: tuple[Settings, int, bool], own: Problem, common: Problem, shared: SharedDesign) -> Array:
@@ -147,23 +159,25 @@ def _quick_kernel(static: tuple[Settings, int, bool], own: Problem, common: Prob
 
 
 def _fit_by_moments(settings: Settings, members: Members, first: Problem, results: Results) -> None:
-    n, p = len(first.y), results.solution.coef.shape[-1]
+    n, p, inner = len(first.y), results.solution.coef.shape[-1], settings.for_kernels()
     length = padded_length(max(n, 8), 16)
-    block = min(2 * quick_block_size(length, p, True), padded_length(members.size, 1))
-    pilot = Pilot.of(settings, first, length)
+    block = fair_block(2 * quick_block_size(length, p, True), members.size)
+    pilot, centre = Pilot.of(settings, first, length)
     if not pilot.basis.kept.all():
         results.store_gaps(slice(None), pilot.basis.gaps)
-    on_device = to_device(pilot)
 
-    def fit(at: slice) -> None:
-        freq = fill_out(members.load(at).freq, (block, length), 0)
-        packed = run_compiled(_moments_kernel, settings, on_device, freq)
-        results.store(at, unpack(packed[: at.stop - at.start], settings, p, 0))
+    def load(at: slice) -> np.ndarray:
+        freq = members.load(at).freq
+        return fill_out(freq, (block, length), 0, inner.dtype if freq.dtype.kind == "f" else None)
 
-    run_blocks(fit, spans(members.size, block), "fitting")
+    def store(at: slice, packed: np.ndarray) -> None:
+        change = unpack(packed, settings, p, 0)
+        results.store(at, change._replace(coef=centre + change.coef, shift=pilot.basis.shift))
+
+    run_members(_moments_kernel, inner, (pilot,), load, store, spans(members.size, block), inner.dtype)
 
 
-def _moments_kernel(settings: Settings, pilot: Pilot, freq: Array) -> Array:
+def _moments_kernel(settings: Settings, freq: Array, pilot: Pilot) -> Array:
     return pack(fit_moments(settings, pilot, freq))
 
 
@@ -175,23 +189,32 @@ def _fit_hard(settings: Settings, members: Members, first: Problem, results: Res
     chunk, length = host_block_size(n, p), padded_length(max(n, 8), 16)
     if compiled:
         # The shape must not depend on how many members are hard.
-        chunk = (1 if own_designs else 4) * floor_power(chunk)
-
-    def refit(at: slice) -> None:
-        index = hard[at]
-        problem = members.load(index).astype(settings.dtype)
-        earlier = jax.tree.map(itemgetter(np.resize(index, chunk) if compiled else index), common)
-        if compiled:
-            earlier.status[len(index) :] = Status.INVALID
-            packed = run_compiled(_careful_kernel, settings, pad(problem, chunk, length, settings.dtype), earlier)
-            solution = unpack(packed[: len(index)].copy(), settings, p, length - n)
-        else:
-            solution = fit_careful(settings, problem, earlier)
-        results.store(index, settle_signs(settings, problem, solution))
+        chunk = (1 if own_designs else 4) * floor_power(chunk * min(kernel_elements() // block_elements(), 16))
 
     common = results.solution._replace(gaps=None)
-    run_blocks(refit, spans(len(hard), chunk), "fitting hard members")
+
+    def load(at: slice) -> tuple[Problem, Solution]:
+        index = hard[at]
+        problem = members.load(index).astype(settings.dtype)
+        if not compiled:
+            return problem, take(common, index)
+        earlier = take(common, np.resize(index, chunk))
+        earlier.status[len(index) :] = Status.INVALID
+        return pad(problem, chunk, length, settings.dtype), earlier
+
+    def store(at: slice, found: Any) -> None:
+        index = hard[at]
+        solution: Any = unpack(found.copy(), settings, p, length - n) if compiled else found
+        if np.isnan(solution.gaps.limits).any():
+            solution = settle_signs(settings, members.load(index).astype(settings.dtype), solution)
+        results.store(index, solution)
+
+    blocks = spans(len(hard), chunk)
+    run_members(_careful_kernel, settings, (), load, store, blocks, settings.dtype, "fitting hard members", compiled)
 
 
-def _careful_kernel(settings: Settings, problem: Problem, earlier: Solution) -> Array:
+def _careful_kernel(settings: Settings, own: tuple[Problem, Solution]) -> Array | Solution:
+    problem, earlier = own
+    if isinstance(earlier.coef, np.ndarray):
+        return fit_careful(settings, problem, earlier)
     return pack(refit_hard(settings, problem, earlier._replace(gaps=Gaps.none(earlier.coef))))

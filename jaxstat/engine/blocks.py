@@ -1,18 +1,20 @@
 """The block runner: long work in bounded pieces, on every core, with progress and a clean stop on Ctrl-C."""
 
 import contextvars
-import os
+import operator
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+
+from jaxstat.engine.memory import core_count, floor_power
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -28,23 +30,13 @@ _blas_lock = threading.Lock()
 _blas_limits: list[Any] = []
 
 
-def block_elements() -> int:
-    """How many members times rows a kernel takes at once: cache-sized on a CPU, large on an accelerator."""
-    return 1 << 16 if jax.default_backend() == "cpu" else 1 << 25
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def in_worker() -> bool:
+    return _in_worker.get()
 
 
 def spans(total: int, length: int) -> list[slice]:
     length = max(length, 1)
     return [slice(start, min(start + length, total)) for start in range(0, total, length)]
-
-
-def floor_power(count: int) -> int:
-    """The largest power of two that is at most `count`, or 1."""
-    return 1 << max(count, 1).bit_length() - 1
 
 
 def padded_length(length: int, steps: int) -> int:
@@ -53,17 +45,30 @@ def padded_length(length: int, steps: int) -> int:
     return -(-length // unit) * unit
 
 
-def run_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, *, parallel: bool = True) -> list[R]:
+def run_blocks(
+    work: Callable[[T], R], blocks: Sequence[T], label: str, *, parallel: bool = True, threads: int | None = None
+) -> list[R]:
     """`[work(block) for block in blocks]`. A run inside another's worker thread is serial and silent."""
     if len(blocks) < 2 or _in_worker.get():
         return [work(block) for block in blocks]
     with host_arithmetic():
         if not parallel:
             return list(with_progress(map(work, blocks), len(blocks), label))
-        return _in_threads(work, blocks, label)
+        # The extra thread has a block ready whenever a core falls idle.
+        return _in_threads(work, blocks, label, min(threads or core_count() + 1, len(blocks)))
 
 
-def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list[R]:
+def add(first: T, second: T) -> T:
+    return jax.tree.map(operator.add, first, second)
+
+
+def sum_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, merge: Callable[[R, R], R] = add) -> R:
+    """The total of `work` over the blocks, of which few are held at once."""
+    runs = spans(len(blocks), -(-len(blocks) // (4 * core_count())))
+    return reduce(merge, run_blocks(lambda run: reduce(merge, map(work, blocks[run])), runs, label))
+
+
+def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str, count: int) -> list[R]:
     # Not `ThreadPoolExecutor`: Ctrl-C can catch the main thread holding one of its locks, and then it never stops.
     waiting, results = enumerate(blocks), {}
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -83,8 +88,6 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str) -> list
         except BaseException as error:
             outcomes.put(error)
 
-    # The extra thread has a block ready whenever a core falls idle.
-    count = min(core_count() + 1, len(blocks))
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True) for _ in range(count)
     ]

@@ -8,6 +8,7 @@ from jaxstat.backend import Array
 from jaxstat.engine.designs import Bordered, Shared, row_totals
 from jaxstat.engine.likelihood import Likelihood, predictor, solve_with, weigh
 from jaxstat.engine.linalg import vecmat
+from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, newton
 from jaxstat.engine.problem import Rows, Settings
 from jaxstat.engine.quick import column_scale, maximise, quick_policy
@@ -31,7 +32,7 @@ def score_step(likelihood: Likelihood, slope: Array, bend: Array) -> tuple[Array
     return solve_with(curvature.root, score), curvature, (vecmat(score, curvature.root) ** 2).sum(-1)
 
 
-def fit_bordered(static: tuple[Settings, str, bool], base: Base, columns: Array) -> Array:
+def fit_bordered(static: tuple[Settings, str, bool], columns: Array, base: Base) -> Array:
     """For a concave likelihood and `columns (n, B)`, which have missing values only if `static` says so.
 
     A row of the result has the coefficient, its error at unit dispersion, Pearson's statistic, the likelihood-ratio
@@ -72,6 +73,8 @@ def fit_bordered(static: tuple[Settings, str, bool], base: Base, columns: Array)
         guess = Guess(curvature, drift, jnp.minimum(drift / 2, 0.2))
         fit = maximise(source, settings, policy, point, guess=guess)
         point, pearson, found = fit.coef, fit.pearson, found & fit.certified
+        if settings.dtype == jnp.float32:
+            found = found & is_resolved(point, fit.root, pearson, used, settings)
         root = fit.root if fit.expected_root is None else fit.expected_root
         if test == "lrt":
             loss = null.split(coef)[1].loss

@@ -6,8 +6,9 @@ import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, aligned_empty, namespace
-
-_PRODUCTS_MAX_BYTES = 1 << 27
+from jaxstat.engine.devices import kernel_elements
+from jaxstat.engine.linalg import is_long, long_product
+from jaxstat.engine.memory import block_elements
 
 
 class Design(Protocol):
@@ -34,12 +35,14 @@ class Stacked(NamedTuple):
     def score(self, slope: Array) -> Array:
         if isinstance(self.columns, np.ndarray):
             return (self.columns @ slope[..., None])[..., 0]
+        if is_long(self.columns):
+            return long_product(self.columns, slope[..., None, :])[..., 0]
         return namespace(slope).einsum("...pn,...n->...p", self.columns, slope)
 
     def information(self, curvature: Array) -> Array:
         weighted = self.columns * curvature[:, None]
-        if isinstance(weighted, np.ndarray):
-            return weighted @ self.columns.mT
+        if isinstance(weighted, np.ndarray) or is_long(weighted):
+            return long_product(weighted, self.columns)
         return lax.dot_general(weighted, self.columns, (((2,), (2,)), ((0,), (0,))))
 
 
@@ -52,7 +55,7 @@ class Shared(NamedTuple):
     @classmethod
     def of(cls, columns: Array) -> "Shared":
         p, n = columns.shape
-        if n * p * (p + 1) // 2 * columns.dtype.itemsize > _PRODUCTS_MAX_BYTES:
+        if n * p * (p + 1) // 2 * columns.dtype.itemsize > max(2048 * block_elements(), 64 * kernel_elements()):
             return cls(columns, None)
         if not isinstance(columns, np.ndarray):
             first, second = np.triu_indices(p)

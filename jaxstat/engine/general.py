@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements
+from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.implicit import point_tangent, reach, root_tangent
 from jaxstat.engine.linalg import absolute_root, balanced_eigen
 from jaxstat.engine.newton import Curvature, Evaluation, Policy, newton
@@ -148,7 +148,7 @@ class RowSum(NamedTuple):
             return terms @ weight, slope, -(hessian + hessian.T) / 2, jnp.abs(terms) @ weight
 
         weight, n = self.weight.astype(point.dtype), len(self.weight)
-        length = max(4 * block_elements() // len(point), 256)
+        length = max(4 * kernel_elements() // len(point), 256)
         if n <= length:
             return of_rows(self.sample, weight)
 
@@ -195,7 +195,9 @@ def _maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
     present, weights, freq = sample.counts()
     objective = RowSum(spec, *sound_rows(sample, weights * freq > 0))
     nobs = freq.sum()
-    valid = (nobs > 0) & jnp.isfinite(weights @ freq) & (jnp.minimum(weights, freq) >= 0).all()
+    valid = (nobs > 0) & jnp.isfinite(weights @ freq)
+    if sample.weights is not None or sample.freq is not None:
+        valid = valid & (jnp.minimum(weights, freq) >= 0).all()
     near: Array = start
     steps: Array = 0
     budget: Array = spec.max_iter

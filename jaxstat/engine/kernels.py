@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstat.backend import Array
-from jaxstat.engine.blocks import block_elements, floor_power
 from jaxstat.engine.careful import fit_careful
+from jaxstat.engine.devices import kernel_elements
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.quick import SharedDesign, fit_shared, fit_stacked
 from jaxstat.errors import Status
@@ -14,7 +15,7 @@ from jaxstat.errors import Status
 
 def quick_block_size(n: int, p: int, shared_design: bool) -> int:
     """A power of two. A shared design is read once for each block, so its blocks are not let shrink too far."""
-    budget = block_elements()
+    budget = kernel_elements()
     count = budget // ((n + p) * p)
     if shared_design:
         count = max(budget // (n + p * p), min(32, 32 * budget // (n + p * p)))
@@ -60,7 +61,7 @@ def refit_hard(settings: Settings, problem: Problem, solution: Solution) -> Solu
     """Gather the hard members, a few at a time, so that the rest do not pay for them."""
     size, p = solution.coef.shape
     hard = solution.status == Status.NOT_CONVERGED
-    block = min(size, max(host_block_size(problem.X.shape[-2], p) // 12, 1))
+    block = min(size, max(kernel_elements() // (3 * (problem.X.shape[-2] + p) * p), 1))
 
     def refit_all() -> Solution:
         if size == 1:

@@ -180,7 +180,7 @@ class Likelihood(NamedTuple):
             information = information + self._penalty(information.shape[-1])
         if self.careful:
             return joint_curvature(information, source.dropped)
-        digits = LEAST_SQUARES_DIGITS if self.family.is_least_squares else 0.36
+        digits = LEAST_SQUARES_DIGITS if self.family.is_least_squares and information.dtype == np.float64 else 0.36
         digits = 0.7 if self.rough and information.dtype == np.float32 else digits
         return plain_curvature(information, source.scale, source.dropped, digits)
 

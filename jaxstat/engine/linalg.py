@@ -15,6 +15,7 @@ from jaxstat.backend import Array, for_loop, namespace
 from jaxstat.engine.blocks import run_blocks, spans
 
 _ELIMINATION_MAX = 24
+_RUN = 2048
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
@@ -23,6 +24,23 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 def vecmat(vector: Array, matrix: Array) -> Array:
     return (matrix * vector[..., :, None]).sum(-2)
+
+
+def is_long(values: Array) -> bool:
+    """XLA adds a narrow product's terms one by one, and in single precision very many of them lose digits."""
+    return values.shape[-1] > 16 * _RUN and values.dtype == np.float32
+
+
+def long_product(first: Array, second: Array) -> Array:
+    """`first @ second.mT`, over a last axis of rows, in runs if it `is_long`."""
+    n = first.shape[-1]
+    if not is_long(first):
+        return first @ second.mT
+    xp, whole = namespace(first, second), n - n % _RUN
+    left, right = (a[..., :whole].reshape(*a.shape[:-1], -1, _RUN).swapaxes(-2, -3) for a in (first, second))
+    runs = left @ right.mT
+    runs = runs if xp is np else lax.optimization_barrier(runs)
+    return runs.sum(-3) + first[..., whole:] @ second[..., whole:].mT
 
 
 def inverse_root(matrix: Array) -> Array:
@@ -107,13 +125,18 @@ def eigen(matrix: Array) -> tuple[Array, ...]:
     return values, vectors
 
 
+def spectral_rounding(values: Array) -> float:
+    """The error of a decomposition's values, as a share of the largest."""
+    return 32 * float(np.finfo(values.dtype).eps)
+
+
 def _eigen_by_root(matrix: Array) -> tuple[Array, Array]:
     """The root's singular values keep the small variables' digits, which the matrix's own eigenvalues lose."""
     xp = namespace(matrix)
     scale = xp.sqrt(xp.maximum(xp.diagonal(matrix, axis1=-2, axis2=-1), 0))[..., None]
     divisor = xp.where(scale > 0, scale, 1)
     values, vectors = xp.linalg.eigh(matrix / divisor / divisor.mT)
-    values = xp.where(values > 32 * float(np.finfo(values.dtype).eps) * values[..., -1:], values, 0)
+    values = xp.where(values > spectral_rounding(values) * values[..., -1:], values, 0)
     left, lengths, _ = xp.linalg.svd(scale * vectors * xp.sqrt(values)[..., None, :])
     return lengths[..., ::-1] ** 2, left[..., ::-1]
 
@@ -206,6 +229,11 @@ def condition(matrix: Array, root: Array, scale: Array) -> Array:
     xp = namespace(matrix, root)
     strength = (xp.diagonal(matrix, axis1=-2, axis2=-1) / scale**2).mean(-1)
     return strength * ((root * scale[..., None]) ** 2).sum((-2, -1)) / matrix.shape[-1]
+
+
+def stacked_triangle(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The R factor of two sets of rows, from their own."""
+    return qr_triangle(np.concatenate([first, second], 1).mT)
 
 
 def qr_triangle(columns: Array) -> Array:

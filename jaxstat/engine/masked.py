@@ -21,16 +21,15 @@ class Common(NamedTuple):
     """The longest row of the design."""
 
 
-def fit_masked(
-    static: tuple[Settings, bool], common: Common, order: Array, mask: Array, parent: Array, freq: Array
-) -> Array:
-    """Each member starts from the predictor of its `parent`'s coefficients, or of the only one.
+def fit_masked(static: tuple[Settings, bool], own: tuple[Array, ...], common: Common) -> Array:
+    """`own` is `order`, `mask`, `parent` and `freq`.
 
+    Each member starts from the predictor of its `parent`'s coefficients, or of the only one.
     `mask` is over all the columns, or over those that `order` lists for each member. `static` says whether the response
     is binary. A row of the result has the coefficients, their rough variances, the loss, Pearson's statistic, and 1 if
     the maximum is certain.
     """
-    settings, binary = static
+    (settings, binary), (order, mask, parent, freq) = static, own
     xp, family, (count, p) = namespace(mask), settings.family, mask.shape
     mask, rows = mask.astype(settings.dtype), common.rows
     weight = rows.weight if freq is None else rows.weight * freq.astype(settings.dtype)

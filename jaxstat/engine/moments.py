@@ -25,23 +25,25 @@ class Pilot(NamedTuple):
     table: Shared
     """The basis columns and then the residuals, times the roots of the weights."""
     used: Array
-    level: Array
-    coef: Array
 
     @classmethod
-    def of(cls, settings: Settings, problem: Problem, length: int) -> "Pilot":
-        """`problem` has complete rows. The table is filled with zeros to `length` rows."""
+    def of(cls, settings: Settings, problem: Problem, length: int) -> tuple["Pilot", Array]:
+        """With its centred coefficients. `problem` has complete rows, and the table is padded to `length`."""
         _, rows, _, partition = prepare(settings, problem._replace(freq=None).astype(settings.dtype), 1)
         basis, likelihood = partition.basis, careful_likelihood(settings.family, rows, partition)
         level, coef, *_ = likelihood.least_squares(settings.intercept)
         residual = rows.y - level - (0 if rows.offset is None else rows.offset) - coef @ basis.columns[0]
         table = np.vstack([np.vstack([basis.columns[0], residual]) * np.sqrt(rows.weight), rows.weight > 0])
         table = np.pad(table, [(0, 0), (0, length - table.shape[1])])
-        return cls(basis._replace(columns=None), Shared.of(table[:-1]), table[-1], level + 0 * coef[:, :1], coef)
+        centre = basis.coefficients(coef) + level * (np.arange(coef.shape[-1]) == 0)
+        return cls(basis._replace(columns=None), Shared.of(table[:-1]), table[-1]), centre
 
 
 def fit_moments(settings: Settings, pilot: Pilot, freq: Array) -> Solution:
-    """`freq` is finite and not negative. Members that this cannot certify are `NOT_CONVERGED`."""
+    """The change from the pilot's coefficients. `freq` is finite and not negative.
+
+    Members that this cannot certify are `NOT_CONVERGED`.
+    """
     freq, basis = freq.astype(settings.dtype), pilot.basis
     xp, moments = namespace(freq), pilot.table.information(freq)
     information, score, total = moments[:, :-1, :-1], moments[:, :-1, -1], moments[:, -1, -1]
@@ -49,6 +51,6 @@ def fit_moments(settings: Settings, pilot: Pilot, freq: Array) -> Solution:
     step = solve_with(root, score)
     rss, nobs = total - (score * step).sum(-1), freq @ pilot.used
     certified = proper & (rss >= _LEAST_SHARE_LEFT * total)
-    fit = Estimates(pilot.coef + step, root, None, rss, xp.ones(len(rss), xp.int32), certified, pilot.level)
+    fit = Estimates(step, root, None, rss, xp.ones(len(rss), xp.int32), certified)
     status = xp.where(basis.kept.all(), Status.OK, Status.RANK_DEFICIENT)
     return conclude(leave_basis(fit, basis), basis.shift, Census(nobs, 0 * nobs), status, settings)

@@ -10,14 +10,12 @@ from jaxstat.backend import Array, aligned_empty
 from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
 
 
-def to_device(values: Any) -> Any:
-    """For what many kernel calls share. It is not traced, even inside a caller's trace."""
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(values)
-
-
-def fill_out(values: np.ndarray, shape: tuple[int, ...], filler: float, dtype: Any = None) -> np.ndarray:
-    """A copy that XLA reads in place, enlarged to `shape`."""
+def fill_out(values: Array, shape: tuple[int, ...], filler: float, dtype: Any = None) -> Array:
+    """A copy that XLA reads in place, enlarged to `shape`. An array on a device stays there."""
+    if isinstance(values, jax.Array):
+        widths = [(0, total - size) for total, size in zip(shape, values.shape, strict=True)]
+        values = values.astype(jax.dtypes.canonicalize_dtype(dtype or values.dtype))
+        return values if values.shape == shape else jnp.pad(values, widths, constant_values=filler)
     result = aligned_empty(shape, dtype or values.dtype)
     result[tuple(map(slice, values.shape))] = values
     for axis, size in enumerate(values.shape):

@@ -12,9 +12,10 @@ def product(X: Array, coef: Array, shift: Array, intercept: bool) -> Array:
     xp = namespace(X, coef)
     if intercept:
         # A design shared by many members is centred once, not once for each. Traced code may be under such a vmap.
-        centre = shift if X.ndim > 2 else shift[(0,) * (shift.ndim - 1)] if xp is np else 0 * shift
+        centred = X.ndim > 2 or xp is np or coef.dtype == np.float32
+        centre = shift if X.ndim > 2 else shift[(0,) * (shift.ndim - 1)] if centred else 0 * shift
         coef = recentre(coef, centre - shift)
-        X = X - centre[..., None, 1:] if X.ndim > 2 or xp is np else X
+        X = X - centre[..., None, 1:] if centred else X
     slopes = coef[..., int(intercept) :]
     eta = slopes @ X.T if X.ndim == 2 else (X @ slopes[..., None])[..., 0]
     return eta + coef[..., :1] if intercept else eta

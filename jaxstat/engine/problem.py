@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxstat.backend import Array, branch, namespace
@@ -30,6 +31,17 @@ class Settings(NamedTuple):
     """Whether anything but the coefficients is wanted."""
     quantile: bool = False
     """Whether a least-squares fit goes on to the regression quantile that `Problem.parameters` gives."""
+    single: bool = False
+    """Whether kernels work in single precision on data that the host holds in double."""
+
+    def widened(self) -> "Settings":
+        """For a single-precision fit whose host can do better. A user's family is traced in one precision."""
+        if self.dtype == np.float64 or self.family.is_custom:
+            return self
+        return self._replace(dtype=np.dtype(np.float64), tol=min(self.tol, 1e-8), single=True)
+
+    def for_kernels(self) -> "Settings":
+        return self._replace(dtype=np.dtype(np.float32), tol=max(self.tol, 1e-4)) if self.single else self
 
 
 class Problem(NamedTuple):
@@ -97,7 +109,12 @@ class Problem(NamedTuple):
         return self._replace(X=X, **{name: field[..., index] for name, field in self.vectors.items()})
 
     def astype(self, dtype: np.dtype) -> "Problem":
-        return Problem(*(None if field is None else field.astype(dtype, copy=False) for field in self))
+        def cast(field: Array) -> Array:
+            return field.astype(
+                jax.dtypes.canonicalize_dtype(dtype) if isinstance(field, jax.Array) else dtype, copy=False
+            )
+
+        return Problem(*(None if field is None else cast(field) for field in self))
 
 
 class Rows(NamedTuple):

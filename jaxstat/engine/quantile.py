@@ -7,13 +7,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace, run_compiled, while_loop
+from jaxstat.backend import Array, namespace, run_compiled, take, while_loop
 from jaxstat.engine.band import Band
-from jaxstat.engine.blocks import block_elements, floor_power, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.designs import Design, Shared, Stacked, row_totals
+from jaxstat.engine.devices import fair_block, kernel_elements, run_members
 from jaxstat.engine.interior import Program, solve_program
 from jaxstat.engine.linalg import matvec
-from jaxstat.engine.packing import fill_out, pad, to_device
+from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.packing import fill_out, pad
 from jaxstat.engine.predictor import centred_rows, product
 from jaxstat.engine.problem import Problem, Settings, Solution, clean_rows, design_row_sizes, recentre
 from jaxstat.engine.withhold import without_derivative
@@ -124,7 +126,11 @@ def quantile_single(settings: Settings, problem: Problem, solution: Solution, co
     if compiled:
         padded = pad(problem, 0, padded_length(max(len(problem.y), 64), 4), settings.dtype)
         packed = run_compiled(
-            _fit_members, settings, padded, Solution._make([*member[:3], None, None, None, member.status, *[None] * 5])
+            _fit_members,
+            settings,
+            padded,
+            Solution._make([*member[:3], None, None, None, member.status, *[None] * 5]),
+            dtype=settings.dtype,
         )
         return jax.tree.map(itemgetter(0), _unpacked(member, packed))
     if len(problem.y) < TALL_ROWS or solution.status >= Status.NOT_CONVERGED:
@@ -160,14 +166,16 @@ def quantile_batch(
         packed[:, :p] = recentre(packed[:, :p], solution.shift - pilot.shift)
     waiting = np.flatnonzero((packed[:, -1] == 0) & (solution.status < Status.NOT_CONVERGED))
     compiled, plain = may_compile and len(waiting) * n >= COMPILE_FROM, solution._replace(gaps=None)
-    block = min(floor_power(block_elements() // (n * (p + 8)) * (2 if compiled else 4)), padded_length(size, 1))
+    block = fair_block(
+        floor_power((2 * kernel_elements() if compiled else 4 * block_elements()) // (n * (p + 8))), size
+    )
 
-    def fit(at: slice) -> None:
+    def load_block(at: slice) -> tuple[Problem, Solution]:
         index = np.resize(waiting[at], block) if compiled else waiting[at]
-        arguments = (load(index)._replace(start=None).astype(settings.dtype), jax.tree.map(itemgetter(index), plain))
-        packed[index] = (
-            run_compiled(_fit_members, settings, *arguments) if compiled else _fit_members(settings, *arguments)
-        )
+        return load(index)._replace(start=None).astype(settings.dtype), take(plain, index)
+
+    def store(at: slice, found: np.ndarray) -> None:
+        packed[waiting[at]] = found
 
     def fit_alone(i: int) -> None:
         found = quantile_single(settings, load(slice(i, i + 1)).members(0), jax.tree.map(itemgetter(i), plain))
@@ -176,8 +184,13 @@ def quantile_batch(
     if n >= TALL_ROWS:
         run_blocks(fit_alone, waiting.tolist(), "fitting")
     else:
-        run_blocks(fit, spans(len(waiting), block), "fitting")
+        blocks = spans(len(waiting), block)
+        run_members(_members_kernel, settings, (), load_block, store, blocks, settings.dtype, compiled=compiled)
     return _unpacked(solution, packed)
+
+
+def _members_kernel(settings: Settings, own: tuple[Problem, Solution]) -> Array:
+    return _fit_members(settings, *own)
 
 
 def _fit_reweighted(settings: Settings, load: Callable[[Array], Problem], pilot: Solution, packed: np.ndarray) -> None:
@@ -188,20 +201,20 @@ def _fit_reweighted(settings: Settings, load: Callable[[Array], Problem], pilot:
     p, n = columns.shape
     count = padded_length(int(1.15 * _BAND * np.sqrt(n * p)), 8)
     band, size = Band.of(columns, residual, weight[0] > 0, count, True), len(packed)
-    compiled, block = size * n >= COMPILE_FROM, floor_power(block_elements() // (4 * min(count, n)))
-    common: tuple[Band, Array, Array] = (band, weight, first.parameters)
-    common = to_device(common) if compiled else common
+    compiled = size * n >= COMPILE_FROM
+    block = fair_block(floor_power((kernel_elements() if compiled else block_elements()) // (4 * min(count, n))), size)
 
-    def fit(at: slice) -> None:
-        freq = load(at).freq
-        if compiled:
-            found = run_compiled(_fit_in_band, settings, *common, fill_out(freq, (block, n), 0))[: len(freq)]
-        else:
-            found = _fit_in_band(settings, common[0], common[1], common[2], freq)
+    def load_block(at: slice) -> np.ndarray:
+        return fill_out(load(at).freq, (block, n), 0) if compiled else load(at).freq
+
+    def store(at: slice, found: np.ndarray) -> None:
         packed[at] = np.c_[start + found[:, :p] @ pilot.root.T, found[:, p:]]
 
-    run_blocks(fit, spans(size, block), "fitting")
+    common = (band, weight, first.parameters)
+    run_members(
+        _fit_in_band, settings, common, load_block, store, spans(size, block), settings.dtype, compiled=compiled
+    )
 
 
-def _fit_in_band(settings: Settings, band: Band, weight: Array, tau: Array, freq: Array) -> Array:
+def _fit_in_band(settings: Settings, freq: Array, band: Band, weight: Array, tau: Array) -> Array:
     return _packed(*band.solve(weight * freq.astype(weight.dtype), tau, _tolerance(settings)))

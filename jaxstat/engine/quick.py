@@ -10,6 +10,7 @@ from jaxstat.engine.basis import Basis, orthonormalise, with_tail
 from jaxstat.engine.boundary import touches_edge
 from jaxstat.engine.designs import Design, Shared, Stacked, centre, row_totals, to_columns
 from jaxstat.engine.likelihood import Likelihood, predictor
+from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
 from jaxstat.engine.overdispersion import Peak, add_theta
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, clean_rows, design_row_sizes, recentre
@@ -225,7 +226,7 @@ def complete(likelihood: Likelihood, settings: Settings, peak: Peak, policy: Pol
         peak, on_edge = add_theta(likelihood, peak, policy)
     point, root, n_iter, certified = peak
     pearson = namespace(point).zeros(len(point), point.dtype)
-    if likelihood.family.has_dispersion and settings.covariance:
+    if likelihood.family.has_dispersion and (settings.covariance or settings.dtype == np.float32):
         pearson = likelihood.pearson(point)
     expected_root = None
     if settings.expected:
@@ -252,6 +253,8 @@ def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settin
     shift = xp.broadcast_to(shift, (len(point), p))
     finite = xp.isfinite(point.sum(-1) + shift.sum(-1))
     good = fit.certified & census.valid & finite & xp.isfinite(fit.pearson)
+    if settings.dtype == np.float32:
+        good = good & is_resolved(fit.coef, fit.root, fit.pearson, census.nobs, settings)
     status = xp.where(fit.on_edge & (status != Status.SEPARATED), Status.BOUNDARY, status)
     status = xp.where(census.valid, xp.where(good, status, Status.NOT_CONVERGED), Status.INVALID)
     point, shift = (xp.where(finite[:, None], values, 0) for values in (point, shift))

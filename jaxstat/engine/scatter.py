@@ -1,11 +1,20 @@
 """Means, and sums of squares and products about them. Rows are centred first, so a large mean costs no digits."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements, core_count, run_blocks, spans
+from jaxstat.backend import Array, allowing, is_traced, join, namespace
+from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, run_members
+from jaxstat.engine.hosts import fetch
+from jaxstat.engine.linalg import long_product
+from jaxstat.engine.memory import block_elements, core_count, floor_power
+from jaxstat.engine.narrow import less_typical_row
+
+_COMPILE_FROM = 1 << 20
 
 
 class Scatter(NamedTuple):
@@ -21,21 +30,43 @@ def scatter(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype)
     """`codes` gives each row's class, or -1 to leave it out; None puts all rows in one."""
     n, p = X.shape[-2:]
     lead = np.broadcast_shapes(X.shape[:-2], () if codes is None else codes.shape[:-1])
-    if namespace(X, codes) is not np:
+    if is_traced(X, codes):
         return _of_members(X, codes, classes, pooled, dtype)
-    if not lead:
+    static, resident = (classes, pooled, dtype), isinstance(X, jax.Array)
+    if not (lead or resident):
         return _of_one(X, codes, classes, pooled, dtype)
+    if not lead:
+        with allowing(dtype):
+            return fetch(_on_device(static, (X, codes)))
+    compiled = resident or (not is_one_cpu() and X.size >= _COMPILE_FROM)
+    block = fair_block(
+        floor_power(3 * (kernel_elements() if compiled else block_elements()) // (n * (p + classes))), lead[0]
+    )
+    parts: dict[int, Scatter] = {}
 
-    def of_block(at: slice) -> Scatter:
-        own = codes[at] if codes is not None and codes.ndim > 1 else codes
-        return _of_members(X[at] if X.ndim > 2 else X, own, classes, pooled, dtype)
+    def load(at: slice) -> tuple[Array, Array]:
+        index = np.resize(np.arange(at.start, at.stop), block) if compiled else at
+        return X[index] if X.ndim > 2 else X, codes[index] if codes is not None and codes.ndim > 1 else codes
 
-    parts = run_blocks(of_block, spans(lead[0], 2 * block_elements() // (n * (p + classes))), "summing")
-    return Scatter(*map(np.concatenate, zip(*parts, strict=True)))
+    def store(at: slice, found: Scatter) -> None:
+        parts[at.start] = found
+
+    run_members(_scatter_kernel, static, (), load, store, spans(lead[0], block), dtype, "summing", compiled)
+    return join([parts[start] for start in sorted(parts)])
+
+
+def _scatter_kernel(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]) -> Scatter:
+    return _of_members(own[0], own[1], *static)
+
+
+@partial(jax.jit, static_argnums=0)
+def _on_device(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]) -> Scatter:
+    return _scatter_kernel(static, own)
 
 
 def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
     xp = namespace(X, codes)
+    X, origin = less_typical_row(X) if dtype == np.float32 else (X, None)
     X = xp.asarray(X, dtype)
     if codes is None:
         member = xp.ones((1, X.shape[-2]), dtype)
@@ -44,12 +75,15 @@ def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dt
         X = X if xp is np and codes.min() >= 0 else xp.where(codes[..., None] >= 0, X, 0)
     count = member.sum(-1)
     share = member / xp.maximum(count, 1)[..., None]
-    mean = share @ X
+    mean = long_product(share, X.mT)
     centred = X - (mean if codes is None else member.mT @ mean)
     if pooled or codes is None:
-        products = (centred.mT @ centred)[..., None, :, :]
+        products = long_product(centred.mT, centred.mT)[..., None, :, :]
     else:
-        products = xp.stack([(centred.mT * member[..., k, None, :]) @ centred for k in range(classes)], axis=-3)
+        products = xp.stack(
+            [long_product(centred.mT * member[..., k, None, :], centred.mT) for k in range(classes)], axis=-3
+        )
+    mean = mean if origin is None else (mean + origin[..., None, :]).astype(dtype)
     return Scatter(xp.broadcast_to(count, mean.shape[:-1]), mean, products)
 
 
@@ -98,4 +132,5 @@ def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.d
 
 def is_constant(variance: Array, mean: Array) -> Array:
     """Whether a column varies by no more than the rounding of its mean."""
-    return variance <= (256 * float(np.finfo(variance.dtype).eps) * mean) ** 2
+    spacings = 256 if variance.dtype == np.float64 else 1
+    return variance <= (spacings * float(np.finfo(variance.dtype).eps) * mean) ** 2

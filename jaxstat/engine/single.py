@@ -1,16 +1,19 @@
 """One fit on concrete arrays."""
 
-import jax
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled
+from jaxstat.backend import Array, run_compiled, take
 from jaxstat.engine.blocks import host_arithmetic, padded_length
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
+from jaxstat.engine.devices import is_one_cpu
+from jaxstat.engine.hosts import fetch
+from jaxstat.engine.memory import check_memory
 from jaxstat.engine.packing import pack, unpack
 from jaxstat.engine.problem import Problem, Settings, Solution, unfitted
 from jaxstat.engine.quantile import least_squares_of, quantile_single
 from jaxstat.engine.quick import fit_stacked
+from jaxstat.engine.sharded import fit_sharded, is_for_devices
 from jaxstat.engine.tall import TALL_ELEMENTS, fit_tall
 from jaxstat.errors import Status
 
@@ -18,25 +21,35 @@ from jaxstat.errors import Status
 def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
     """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
     if settings.quantile:
-        small = repeated and problem.X.size < 1 << 15
-        return quantile_single(settings, problem, fit_single(least_squares_of(settings), problem, small), small)
+        small, problem = repeated and problem.X.size < 1 << 15, fetch(problem)
+        plain = fit_single(least_squares_of(settings)._replace(single=False), problem, small)
+        return quantile_single(settings, problem, plain, small)
     n, q = problem.X.shape
     solution = None
+    if not settings.firth and is_for_devices(problem):
+        solution = fit_sharded(settings, problem)
+        if solution.status[0] != Status.NOT_CONVERGED.value:
+            return take(solution, 0)
+        solution, repeated = None, False
+    problem = problem if is_one_cpu() else fetch(problem)
     if repeated and not settings.firth and n * (q + 4) <= TALL_ELEMENTS:
         solution = _fit_small(settings, problem)
         if solution.status != Status.NOT_CONVERGED.value:
             return solution
     with host_arithmetic():
         if solution is not None:
-            solution = jax.tree.map(lambda field: field[None], solution)
+            solution = take(solution, None)
         elif settings.firth:
             solution = unfitted(settings, 1, q + settings.intercept, np)
         else:
             solution = fit_tall(settings, problem)
         if solution.status[0] == Status.NOT_CONVERGED:
+            if n * q > TALL_ELEMENTS:
+                cause = "Firth's penalty" if settings.firth else "separation, a boundary or very uneven weights"
+                check_memory(40 * n * (q + 4), f"with {cause}, {n:,} rows are held in memory, and", "Fit a sample")
             problem = problem.astype(settings.dtype)
-            solution = settle_signs(settings, problem, fit_careful(settings, problem, solution))
-    return jax.tree.map(lambda field: field[0], solution)
+            solution = settle_signs(settings, problem, fit_careful(settings, problem, solution._replace(gaps=None)))
+    return take(solution, 0)
 
 
 def _fit_small(settings: Settings, problem: Problem) -> Solution:
@@ -50,7 +63,7 @@ def _fit_small(settings: Settings, problem: Problem) -> Solution:
     others = [
         None if a is None else a.astype(settings.dtype) for a in (problem.start, problem.ridge, problem.parameters)
     ]
-    packed = run_compiled(_small_kernel, (settings, tuple(vectors)), table, *others)
+    packed = run_compiled(_small_kernel, (settings, tuple(vectors)), table, *others, dtype=settings.dtype)
     return unpack(packed, settings, q + settings.intercept, table.shape[1] - n)
 
 

@@ -1,8 +1,12 @@
 """The engine's one entry point."""
 
+import numpy as np
+
 from jaxstat.backend import is_traced
 from jaxstat.engine.batch import Members, fit_batch
 from jaxstat.engine.groups import Groups, fit_groups
+from jaxstat.engine.hosts import fetch
+from jaxstat.engine.narrow import about_origin
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.quantile import least_squares_of, quantile_traced
 from jaxstat.engine.single import fit_single
@@ -12,12 +16,21 @@ from jaxstat.engine.traced import fit_traced
 def solve(settings: Settings, problem: Problem, groups: Groups | None = None, *, repeated: bool = False) -> Solution:
     """Fit NumPy or traced arrays. `repeated` says that their shape is likely to come again."""
     problem = problem.for_engine()
-    if is_traced(*problem) and settings.quantile:
+    traced = is_traced(*problem)
+    inner = settings.for_kernels() if traced else settings
+    if inner.dtype == np.float32:
+        problem, origin = about_origin(settings, problem)
+        return origin.restore(_solve(inner, problem, groups, repeated, traced), settings.dtype)
+    return _solve(settings, problem, groups, repeated, traced)
+
+
+def _solve(settings: Settings, problem: Problem, groups: Groups | None, repeated: bool, traced: bool) -> Solution:
+    if traced and settings.quantile:
         return quantile_traced(settings, problem, fit_traced(least_squares_of(settings), problem))
-    if is_traced(*problem):
+    if traced:
         return fit_traced(settings, problem)
     if groups is not None:
-        return fit_groups(settings, problem, groups)
+        return fit_groups(settings, fetch(problem), groups)
     size = problem.size
     if size is None:
         return fit_single(settings, problem, repeated)

@@ -1,7 +1,7 @@
 """Where the rows of a fit live. A source sums any function of `(design, rows)` over them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements, core_count, run_blocks, spans
-from jaxstat.engine.designs import Design, RowBlock
+from jaxstat.engine.blocks import add, spans, sum_blocks
+from jaxstat.engine.designs import Design, RowBlock, Shared, to_columns
+from jaxstat.engine.devices import kernel_elements
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.problem import Rows
 
 T = TypeVar("T")
@@ -28,7 +30,15 @@ class Source(Protocol):
     def dropped(self) -> Array:
         """1 for each column that is all zero because it is aliased; None if there can be none."""
 
+    @property
+    def pool(self) -> Callable[[Array], Array]:
+        """Sums over the devices that share the rows."""
+
     def total(self, function: Callable[[Design, Rows], T]) -> T: ...
+
+
+def alone(values: T) -> T:
+    return values
 
 
 class InMemory(NamedTuple):
@@ -36,6 +46,10 @@ class InMemory(NamedTuple):
     rows: Rows
     scale: Array
     dropped: Array = None
+
+    @property
+    def pool(self) -> Callable[[Array], Array]:
+        return alone
 
     def total(self, function: Callable[[Design, Rows], T]) -> T:
         return function(self.design, self.rows)
@@ -52,16 +66,24 @@ class Streamed(NamedTuple):
     raw: bool
     """Whether blocks can be used as they are: `X` is finite, and its means are too small to cost digits."""
     dropped: Array = None
+    read: Callable[[slice], Rows] | None = None
+    """Cleans some rows, if `rows` has only a sample of them."""
+    transform: Array = None
+    """From the centred columns to those of a basis."""
+    pool: Callable[[Array], Array] = alone
 
-    def total(self, function: Callable[[Design, Rows], T]) -> T:
+    def total(self, function: Callable[[Any, Rows], T], merge: Callable[[T, T], T] = add) -> T:
         n, q = self.X.shape
-        length = min(n, 65536 if q <= 8 else 16384 if q <= 64 else 4096)
         if isinstance(self.X, np.ndarray):
-            blocks = spans(n, length)
-            runs = [blocks[run] for run in spans(len(blocks), -(-len(blocks) // (4 * core_count())))]
-            return _sum(run_blocks(lambda run: _sum([function(*self._block(at)) for at in run]), runs, "fitting"))
+            length = max(block_elements() // (1 if q <= 8 else 4 if q <= 64 else 16), 256)
+            if n <= length:
+                return function(*self._block(slice(None)))
 
-        length = min(n, max(block_elements() // q, 512))
+            return sum_blocks(lambda at: function(*self._block(at)), spans(n, length), "fitting", merge)
+
+        length = min(n, max(kernel_elements() // max(q, 1), 512))
+        if length == n:
+            return self.pool(function(self._design(self.X, self.rows), self.rows))
 
         def part(index: Array) -> T:
             # The last block overlaps the one before it, and gives the rows that they share no weight.
@@ -70,20 +92,34 @@ class Streamed(NamedTuple):
             rows = rows._replace(weight=jnp.where(start + jnp.arange(length) >= index * length, rows.weight, 0))
             return function(self._design(lax.dynamic_slice_in_dim(self.X, start, length), rows), rows)
 
-        return jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length))))
+        return self.pool(jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length)))))
+
+    def total_weight(self) -> Array:
+        if self.read is None:
+            return self.pool(self.rows.weight.sum())
+        return self._replace(raw=True).total(lambda _, rows: rows.weight.sum())
+
+    def every(self, stride: int) -> "Streamed":
+        """A copy of some of the rows."""
+        if stride == 1:
+            return self
+        xp, at = namespace(self.X), slice(None, None, stride)
+        return self._replace(X=xp.array(self.X[at]), rows=self._rows(at).changed(xp.array), read=None)
+
+    def _rows(self, at: slice) -> Rows:
+        return self.rows.changed(lambda field: field[:, at]) if self.read is None else self.read(at)
 
     def _block(self, at: slice) -> tuple[Design, Rows]:
-        rows = self.rows.changed(lambda field: field[:, at])
-        return self._design(self.X[at].astype(rows.y.dtype, copy=False), rows), rows
+        rows = self._rows(at)
+        design = self._design(self.X[at].astype(rows.y.dtype, copy=False), rows)
+        if self.transform is None:
+            return design, rows
+        return Shared(self.transform.dot(to_columns(design.X, self.shift is not None)), None), rows
 
-    def _design(self, X: Array, rows: Rows) -> Design:
+    def _design(self, X: Array, rows: Rows) -> RowBlock:
         if self.raw:
             return RowBlock(X, self.shift)
         xp = namespace(X)
         if self.shift is None:
             return RowBlock(xp.where(rows.weight.T > 0, X, 0), None)
         return RowBlock(xp.where(rows.weight.T > 0, X - self.shift, 0), xp.zeros_like(self.shift))
-
-
-def _sum(parts: list[T]) -> T:
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)

@@ -84,7 +84,7 @@ def _by_trial(likelihood: Likelihood, intercept: bool) -> Array:
     usual = (0 * average, xp.log(average), xp.log(average / (1 - average)), special(xp).ndtri(average), average)
     levels = xp.stack([*usual, 1 / average, xp.sqrt(average)])
     few = source.rows.changed(lambda field: field[:, :: max(field.shape[-1] // _TRIAL_ROWS, 1)])
-    values = row_totals(weigh(few, family.terms(levels + 0 * few.weight, few.y, True, False).value))
+    values = source.pool(row_totals(weigh(few, family.terms(levels + 0 * few.weight, few.y, True, False).value)))
     best = xp.argmax(xp.where(xp.isfinite(values + levels[..., 0]), values, -xp.inf), axis=0)
     level = xp.take_along_axis(levels, best[None, :, None], 0)[0]
     if intercept and source.rows.offset is None and not likelihood.careful:

@@ -9,6 +9,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from jaxstat.backend import Array
+from jaxstat.engine.devices import devices, kernel_elements
 from jaxstat.engine.implicit import solution_tangent
 from jaxstat.engine.kernels import fit_blocks, quick_block_size, refit_hard, starts_in_single
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
@@ -23,7 +24,7 @@ def _fit(settings: Settings, problem: Problem) -> Solution:
     if settings.firth:
         solution = unfitted(settings, size or 1, p, jnp)
     elif size is None:
-        streamed = n * q > TALL_ELEMENTS and jax.default_backend() == "cpu"
+        streamed = n * q > TALL_ELEMENTS and devices()[0].platform == "cpu"
         solution = fit_tall(settings, problem) if streamed else fit_stacked(settings, problem, 1)
     else:
         own, common = problem.split()
@@ -90,6 +91,10 @@ def _differentiate(settings: Settings, primals: tuple[Problem], tangents: tuple[
         return solution, rule(problem, change, solution)
 
 
-@partial(jax.jit, static_argnums=0)
 def fit_traced(settings: Settings, problem: Problem) -> Solution:
-    return _differentiable(settings, jax.tree.map(lambda field: field.astype(settings.dtype), problem))
+    return _compiled(settings, kernel_elements(), problem)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _compiled(settings: Settings, _block_size: int, problem: Problem) -> Solution:
+    return _differentiable(settings, problem.astype(settings.dtype))

@@ -56,6 +56,9 @@ class CustomFamily(RowFamily):
     def __hash__(self) -> int:
         return self._hash
 
+    def __repr__(self) -> str:
+        return repr(self._key)
+
     def require(self, function: str, purpose: str) -> None:
         if function not in self.programs:
             raise DataError(f"{purpose} needs the family's {function}: pass {function}= to js.Family")

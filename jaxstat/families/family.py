@@ -60,6 +60,9 @@ class GLMFamily(RowFamily):
     def __reduce__(self) -> tuple[Any, ...]:
         return _interned, (self.name, self.link.name, bool(self.extra))
 
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join((self.link.name, *self.extra))})"
+
     def __copy__(self) -> "GLMFamily":
         twin = object.__new__(GLMFamily)
         twin.__dict__.update(self.__dict__)

@@ -4,7 +4,7 @@ Keying compiled code on the function itself would compile again for every new la
 variable that it reads has changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced
 from jaxstat.errors import DataError
+from jaxstat.families.fingerprints import fingerprint
 
 
 class Staged:
@@ -20,8 +21,7 @@ class Staged:
 
     def __init__(self, jaxpr: Any, constants: list[np.ndarray | None], types: list[jax.ShapeDtypeStruct]) -> None:
         self.jaxpr, self.constants, self.captured_types = jaxpr, constants, types
-        arrays = [constant for constant in (*constants, *_inner_constants(jaxpr)) if constant is not None]
-        self._key = (str(jaxpr), *(np.asarray(array).tobytes() for array in arrays))
+        self._key = fingerprint(jaxpr, constants)
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:
@@ -29,6 +29,9 @@ class Staged:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __repr__(self) -> str:
+        return f"<program {self._key.digest}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a fit of your own likelihood cannot be pickled; keep its table() or its arrays")
@@ -45,17 +48,6 @@ class Staged:
         constants = [next(values) if constant is None else constant for constant in self.constants]
         leaves = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
         return [constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves)]
-
-
-def _inner_constants(jaxpr: Any) -> Iterator[Any]:
-    """What nested programs hold but do not print."""
-    for equation in jaxpr.eqns:
-        yield from (value.val for value in equation.invars if hasattr(value, "val"))
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
-                yield from getattr(inner, "consts", ())
-                if hasattr(inner, "eqns"):
-                    yield from _inner_constants(inner)
 
 
 def stage(name: str, function: Callable[..., Any], *arguments: Any) -> tuple[Staged, list[Array]]:

@@ -21,34 +21,52 @@ class Scores(NamedTuple):
     leverage: Array = None
 
 
-def meat(kind: str, scores: Scores, rank: Array, cluster: Array, copies: Array) -> tuple[Array, Array]:
-    """The `(..., r, r)` matrix, and the members for which it is undefined."""
+class Tally(NamedTuple):
+    """What a sandwich needs of some rows. Those of separate rows add up."""
+
+    products: Array
+    """Of the scores; with clusters, the scores' sums in each."""
+    nobs: Array
+    exact: Array = None
+    """The rows of leverage 1, which are fitted whatever their variance, so that the data say nothing of it."""
+    rows: Array = None
+    repeats: Array = None
+    """In each cluster: the rows in use, and the clusters that they stand for."""
+
+
+def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int | None = None) -> Tally:
+    """`count` is the number of clusters, if these rows may lack the last."""
     whitened, freq, leverage = scores
-    xp = namespace(whitened, freq)
-    nobs, factor = freq.sum(-1), 1
+    xp, nobs, exact = namespace(whitened, freq), freq.sum(-1), None
     if cluster is not None:
-        copies = 1 if copies is None else xp.where(copies > 0, copies, 1)
-        sums = _cluster_sums(whitened * (freq / xp.sqrt(copies))[..., None, :], cluster)
-        used = (freq > 0).astype(whitened.dtype)
-        rows, repeats = (_cluster_sums(values[..., None, :], cluster)[..., 0, :] for values in (used, used * copies))
+        copies, used = 1 if copies is None else xp.where(copies > 0, copies, 1), (freq > 0).astype(whitened.dtype)
+        sums = _cluster_sums(whitened * (freq / xp.sqrt(copies))[..., None, :], cluster, count)
+        sizes = (_cluster_sums(values[..., None, :], cluster, count)[..., 0, :] for values in (used, used * copies))
+        return Tally(sums, nobs, None, *sizes)
+    if kind in ("HC2", "HC3"):
+        is_exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
+        exact = (is_exact & (freq > 0)).sum(-1)
+        freq = freq / xp.where(is_exact, 1, 1 - leverage) ** (1 if kind == "HC2" else 2)
+    return Tally((whitened * freq[..., None, :]) @ whitened.mT, nobs, exact)
+
+
+def meat(kind: str, total: Tally, rank: Array) -> tuple[Array, Array]:
+    """The `(..., r, r)` matrix, and the members for which it is undefined."""
+    matrix, nobs, exact, rows, repeats = total
+    xp, factor = namespace(matrix, nobs), 1
+    if rows is not None:
         clusters = (repeats / xp.maximum(rows, 1)).sum(-1)
         undefined = clusters < 1.5
-        matrix, factor = sums @ sums.mT, clusters / xp.where(undefined, 1, clusters - 1)
+        matrix, factor = matrix @ matrix.mT, clusters / xp.where(undefined, 1, clusters - 1)
     else:
-        undefined = nobs <= rank
-        if kind in ("HC2", "HC3"):
-            # A row of leverage 1 is fitted exactly whatever its variance, so the data say nothing of that.
-            exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
-            undefined = undefined | (exact & (freq > 0)).any(-1)
-            freq = freq / xp.where(exact, 1, 1 - leverage) ** (1 if kind == "HC2" else 2)
-        matrix = (whitened * freq[..., None, :]) @ whitened.mT
+        undefined = (nobs <= rank) | (False if exact is None else exact > 0)
     if kind == "HC1":
         undefined = undefined | (nobs <= rank)
-        factor = factor * (nobs - (cluster is not None)) / xp.where(undefined, 1, nobs - rank)
+        factor = factor * (nobs - (rows is not None)) / xp.where(undefined, 1, nobs - rank)
     return matrix * xp.asarray(factor, matrix.dtype)[..., None, None], undefined
 
 
-def _cluster_sums(values: Array, cluster: Array) -> Array:
+def _cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:
     """From `(..., r, n)` to `(..., r, clusters)`. A row with no cluster has value zero."""
     if namespace(values, cluster) is jnp:
         count = cluster.shape[-1] if is_traced(cluster) else int(np.nanmax(cluster)) + 1
@@ -56,6 +74,6 @@ def _cluster_sums(values: Array, cluster: Array) -> Array:
         return add(values, jnp.nan_to_num(cluster).astype(int))
     # Members that left a vmap may each have their own labels.
     codes = np.nan_to_num(cluster).astype(np.intp)[..., None, :]
-    count, series = codes.max() + 1, np.arange(values[..., 0].size).reshape(*values.shape[:-1], 1)
+    count, series = count or codes.max() + 1, np.arange(values[..., 0].size).reshape(*values.shape[:-1], 1)
     sums = np.bincount((series * count + codes).ravel(), values.ravel(), series.size * count)
     return sums.reshape(*values.shape[:-1], count).astype(values.dtype, copy=False)

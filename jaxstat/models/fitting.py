@@ -1,6 +1,7 @@
 """From checked input to a result, raising or warning as its status calls for."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,11 +11,14 @@ from jaxstat.data.arrays import align_batches, retain
 from jaxstat.data.faults import raise_first_fault
 from jaxstat.data.inputs import Inputs
 from jaxstat.engine.groups import Groups
+from jaxstat.engine.hosts import across_hosts, fetch, is_distributed
 from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes
 from jaxstat.engine.solve import solve
+from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families import CustomFamily, get_family
-from jaxstat.results.base import to_device
+from jaxstat.models.options import can_widen
+from jaxstat.results.base import Form
 from jaxstat.results.fit import Fit
 from jaxstat.results.members import Model, Origin
 from jaxstat.results.tables import status_counts
@@ -30,19 +34,27 @@ def fit_model(result_type: type[F], settings: Settings, inputs: Inputs, sandwich
         if groups is not None and (problem.size is not None or is_traced(*problem)):
             raise DataError("with by=, all groups share one start, ridge and theta, and none can be traced")
     problem, seal = retain(problem, inputs.owned)
-    solution = solve(settings, problem, groups, repeated=labels.coding is None and "X" not in inputs.owned)
+    if settings.dtype == np.float32 and can_widen(problem.X, problem.y, *filter(is_traced, problem)):
+        settings = settings.widened()
+    form = Form.like(*inputs.given, single=settings.single)
+    with form.working(), _among_hosts(settings, problem, groups):
+        solution = solve(settings, problem, groups, repeated=labels.coding is None and "X" not in inputs.owned)
     pinned = None
     # Members that share one coding must not let a name change its meaning between them.
     shares_coding = groups is not None or (labels.formula is not None and problem.y.ndim > 1)
     if shares_coding and solution.gaps is not None and not is_traced(*problem):
-        pinned = _identified_columns(settings, problem, groups)
+        pinned = _identified_columns(settings, fetch(problem), groups)
     origin = None if inputs.frame is None else Origin(inputs.frame.snapshot())
     fit = result_type._of(Model(settings, labels, groups, pinned, None, seal, sandwich, origin), solution, problem)
-    if type(solution.coef) is not np.ndarray:
-        return fit
-    if np.count_nonzero(solution.status):
+    if type(solution.coef) is np.ndarray and np.count_nonzero(solution.status):
         _report(fit, problem)
-    return result_type(fit._static, (to_device(solution), fit._arrays[1])) if inputs.on_device else fit
+    return form.deliver(fit)
+
+
+def _among_hosts(settings: Settings, problem: Problem, groups: Groups | None) -> AbstractContextManager:
+    if not is_distributed() or is_traced(*problem) or not (problem.size or groups or problem.X.size > TALL_ELEMENTS):
+        return nullcontext()
+    return across_hosts(settings, problem, groups and groups.codes)
 
 
 def _identified_columns(settings: Settings, problem: Problem, groups: Groups | None) -> tuple[bool, ...]:
@@ -83,14 +95,17 @@ def _report(fit: Fit, problem: Problem) -> None:
         if problem.trials is not None and common.trials is None:
             common = common._replace(y=None)
         if invalid.all() or not problem.has_own_weights:
-            raise_first_fault(common, model.labels, model.settings.family)
+            raise_first_fault(fetch(common), model.labels, model.settings.family)
     if status.ndim:
         message = f"not every member fitted cleanly: {status_counts(status)}. See fit.status"
     elif invalid:
         raise DataError(f"the data cannot be fitted in {model.settings.dtype}: a value is too large")
     elif status == Status.NOT_CONVERGED:
-        _check_likelihood_at_start(model.settings, problem)
-        raise ConvergenceError(f"{fit._explain_status()}; try a larger max_iter, other start values or another link")
+        _check_likelihood_at_start(model.settings, fetch(problem))
+        precision = ", or double precision" * (model.settings.dtype == np.float32)
+        raise ConvergenceError(
+            f"{fit._explain_status()}; try a larger max_iter, other start values or another link{precision}"
+        )
     else:
         message = fit._explain_status()
     warnings.warn(message, FitWarning, stacklevel=4)

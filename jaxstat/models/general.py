@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, as_host, is_traced
 from jaxstat.data.sample import read_parameters, read_sample
 from jaxstat.engine.general import Maximum, Sample, Specification, maximise, row_logliks
+from jaxstat.engine.hosts import fetch
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families.staging import stage
 from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
-from jaxstat.results.base import to_device
+from jaxstat.results.base import TRACED, Form
 from jaxstat.results.general import Layout, Likelihood, MLEFit
 from jaxstat.results.members import Origin
 
@@ -58,22 +59,32 @@ def mle(
     sandwich = read_covariance(cov, cluster, ("observed", "HC0", "HC1"), "HC0")
     if not (optimizer in _DEFAULT_MAX_ITER if isinstance(optimizer, str) else hasattr(optimizer, "update")):
         raise DataError(f"optimizer must be 'newton', 'lbfgs' or an Optax transformation; got {optimizer!r}")
-    stopping = read_stopping(tol, _DEFAULT_MAX_ITER.get(optimizer, 100_000) if max_iter is None else max_iter, dtype)
-    start, names, kinds, *shape = read_parameters(init, constraints, dtype)
-    layout = Layout(*shape)
-    sample, structure, frame = read_sample(data, given(weights=weights, freq=freq, cluster=cluster), dtype)
+    max_iter = _DEFAULT_MAX_ITER.get(optimizer, 100_000) if max_iter is None else max_iter
+    rows, form = (
+        given(weights=weights, freq=freq, cluster=cluster),
+        Form.like(*jax.tree.leaves((init, data, weights, freq))),
+    )
 
-    draft = Specification(None, kinds, optimizer, *stopping)  # type: ignore[arg-type]
-    with np.errstate(all="ignore"):
-        start = draft.release(start)
-    spec, sample, found = _stage_and_maximise(loglik, layout, structure, draft, sample, start)
-    model = Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot()))
-    if is_traced(found.status):
-        return MLEFit(model, (found, sample))
+    def fit_in(dtype: np.dtype) -> MLEFit:
+        start, names, kinds, *shape = read_parameters(init, constraints, dtype)
+        sample, structure, frame = read_sample(data, rows, dtype)
+        layout, draft = Layout(*shape), Specification(None, kinds, optimizer, *read_stopping(tol, max_iter, dtype))  # type: ignore[arg-type]
+        with np.errstate(all="ignore"):
+            start = draft.release(start)
+        spec, sample, found = _stage_and_maximise(loglik, layout, structure, draft, sample, start)
+        found = found if is_traced(found.status) else jax.device_get(found)
+        if not is_traced(found.status) and found.status == Status.INVALID and dtype == np.float64:
+            _raise_fault(spec, fetch(sample), start)
+        return MLEFit(Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot())), (found, sample))
 
-    fit = MLEFit(model, (jax.device_get(found), sample))
-    if fit.status == Status.INVALID:
-        _raise_fault(spec, sample, start)
+    fit = fit_in(dtype)
+    if fit._place == TRACED:
+        return fit
+    if fit.status != Status.OK and dtype == np.float32:
+        # Whether the fault is the model's or the precision's, the host can tell.
+        with as_host(np.float64):
+            data = fetch(data)
+            fit, form = fit_in(np.dtype(np.float64)), form._replace(single=True)
     if fit.status == Status.NOT_CONVERGED:
         raise ConvergenceError(
             f"{fit._explain_status()}: the search ran out of steps, or ended on a saddle or with a parameter running "
@@ -81,7 +92,7 @@ def mle(
         )
     if fit.status != Status.OK:
         warnings.warn(fit._explain_status(), FitWarning, stacklevel=2)
-    return fit if namespace(*jax.tree.leaves((init, data, weights, freq))) is np else to_device(fit)
+    return form.deliver(fit)
 
 
 def _stage_and_maximise(

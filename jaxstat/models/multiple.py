@@ -9,16 +9,17 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import align_batches, as_numbers
 from jaxstat.data.inputs import Inputs, check_alignment, open_frame, read_inputs
-from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
+from jaxstat.engine.hosts import fetch
 from jaxstat.engine.linalg import balanced_root
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import Settings
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.fitting import fit_model
-from jaxstat.models.options import given, read_dtype, read_stopping
+from jaxstat.models.options import given, read_precision, read_stopping
 from jaxstat.models.regression import callers_scope
-from jaxstat.results.base import to_device
 from jaxstat.results.linear import LinearFit
 from jaxstat.results.multiple import MultivariateFit, Responses
 from jaxstat.results.rows import Block, at_estimate, finite_part
@@ -40,8 +41,10 @@ def mlm(
 
     A row that lacks any response is dropped. Leading axes of `X`, `Y`, `weights` and `freq` are a batch.
     """
-    dtype, scope = read_dtype(dtype), callers_scope(design)
+    scope = callers_scope(design)
     inputs, y, names = _read(design, source, data, intercept, given(weights=weights, freq=freq), scope)
+    dtype, form = read_precision(dtype, *inputs.given, source if not isinstance(design, str) else None)
+    inputs = inputs._replace(problem=fetch(inputs.problem), given=())
     y, xp = y.astype(dtype), namespace(y, *inputs.problem)
     if not is_traced(y) and y.ndim == 2 and np.isinf(y).any():
         response, row = np.argwhere(np.isinf(y))[0]
@@ -50,9 +53,7 @@ def mlm(
         flaw = xp.where(xp.isnan(y).any(-2), xp.nan, xp.where(xp.isinf(y).any(-2), xp.inf, 0)).astype(dtype)
     y = xp.where(flaw[..., None, :] == 0, y, flaw[..., None, :])
     labels = inputs.labels._replace(response=names[0], members=None)
-    first = inputs._replace(
-        problem=align_batches(inputs.problem._replace(y=y[..., 0, :])), labels=labels, on_device=False
-    )
+    first = inputs._replace(problem=align_batches(inputs.problem._replace(y=y[..., 0, :])), labels=labels)
     fit = fit_model(
         LinearFit,
         Settings(get_family("gaussian"), labels.intercept, dtype, *read_stopping(None, 1, dtype)),
@@ -65,7 +66,7 @@ def mlm(
     # The responses are kept once, and are the result's own.
     fit = LinearFit(fit._static, (fit._solution, fit._arrays[1]._replace(y=responses.y[..., 0, :])))
     result = MultivariateFit(names, (fit, responses))
-    return to_device(result) if inputs.on_device and not is_traced(responses.error) else result
+    return form.deliver(result)
 
 
 def _read(
@@ -91,7 +92,7 @@ def _read(
     check_alignment(rows, {"X": None if rows is not None else design, "Y": source, **options})
     names = tuple(f"y{j}" for j in range(y.shape[-1])) if frame is None else tuple(frame.names)
     names = (str(source.name),) if frame is None and getattr(source, "name", None) else names
-    return inputs._replace(on_device=inputs.on_device or namespace(source) is not np), y.mT, names
+    return inputs, y.mT, names
 
 
 def _fit_all(fit: LinearFit, y: Array) -> tuple[Responses, Array]:

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstat.backend import is_traced
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.sandwich import SANDWICHES
+from jaxstat.results.base import Form
 
 _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
 
@@ -24,6 +26,20 @@ def read_dtype(dtype: Any) -> np.dtype:
     if np.dtype(dtype) == _DOUBLE and not double:
         raise DataError("dtype='float64' needs JAX's 64-bit mode, which is turned off")
     return np.dtype(dtype)
+
+
+def read_precision(dtype: Any, *inputs: Any) -> tuple[np.dtype, Form]:
+    """The type to work in, and the form of the answer. Outside a trace, the host's double precision is at hand."""
+    dtype = read_dtype(dtype)
+    widen = dtype == _SINGLE and can_widen(*inputs)
+    return _DOUBLE if widen else dtype, Form.like(*inputs, single=widen)
+
+
+def can_widen(*inputs: Any) -> bool:
+    """Inside a trace, only data that come in double precision bring any into a single-precision program."""
+    leaves = jax.tree.leaves(inputs)
+    is_double = read_dtype(None) == _DOUBLE and any(getattr(leaf, "dtype", None) == _DOUBLE for leaf in leaves)
+    return is_double or not is_traced(*leaves)
 
 
 def read_stopping(tol: Any, max_iter: Any, dtype: np.dtype) -> tuple[float, int]:

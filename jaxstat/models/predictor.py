@@ -10,8 +10,8 @@ from jaxstat.data.variables import Variables, read_moments
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, is_whole
-from jaxstat.models.options import read_dtype
-from jaxstat.results.base import Result, computed, derived, to_device
+from jaxstat.models.options import read_precision
+from jaxstat.results.base import Result, computed, derived
 from jaxstat.results.multiple import correlation
 from jaxstat.results.tables import Summary, member_index, number
 
@@ -21,8 +21,8 @@ def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredic
 
     `response` lists positions, or names if the input is pandas. Leading axes are a batch.
     """
-    on_device = namespace(mean, cov) is not np
-    cov, (mean,), variables = read_moments(cov, read_dtype(None), mean=mean)
+    dtype, form = read_precision(None, mean, cov)
+    cov, (mean,), variables = read_moments(cov, dtype, mean=mean)
     xp, names = namespace(mean, cov), variables.names
     lead = np.broadcast_shapes(mean.shape[:-1], cov.shape[:-2])
     cov = xp.broadcast_to(cov, lead + cov.shape[-2:])
@@ -44,7 +44,7 @@ def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredic
         tuple(names[j] for j in others),
     )
     result = LinearPredictor(labels, (intercept, coef, own, white.mT @ white, singular))
-    return to_device(result) if on_device and not is_traced(intercept) else result
+    return form.deliver(result)
 
 
 def _positions(response: Any, names: list[str]) -> np.ndarray:

@@ -107,7 +107,7 @@ def quantreg(
         raise DataError("with by=, quantile must be one number")
     if tau.ndim > 1 and inputs.problem.size is None and not is_traced(tau):
         inputs = inputs._replace(labels=inputs.labels._replace(members=tuple(tau[:, 0].tolist())))
-    tau = namespace(tau).where((tau > 0) & (tau < 1), tau, np.nan).astype(dtype)
+    tau = namespace(tau).where((tau > 0) & (tau < 1), tau, np.nan)
     return fit_model(QuantileFit, settings, inputs, "kernel", parameters=tau)
 
 
@@ -211,7 +211,7 @@ def _read_family(family: Any, link: str | None, theta: Any, dtype: np.dtype) -> 
         return get_family(family, link, family == "negative_binomial"), None
     theta = _per_member(theta, "theta", True)
     xp = namespace(theta)
-    return get_family(family, link), xp.minimum(xp.log(theta.astype(dtype)), POISSON_LOG_THETA)
+    return get_family(family, link), xp.minimum(xp.log(1.0 * theta), POISSON_LOG_THETA)
 
 
 def _per_member(given: Any, name: str, positive: bool) -> Array:

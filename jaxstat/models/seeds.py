@@ -6,13 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstat.engine.hosts import from_first_host
 from jaxstat.errors import DataError, is_whole
 
 
-def settle_seed(seed: Any) -> tuple[Any, tuple[int, ...]]:
-    """The seed to keep on the result, and the integers that start the generators."""
+def settle_seed(seed: Any, shared: bool = False) -> tuple[Any, tuple[int, ...]]:
+    """The seed to keep on the result, and the integers that start the generators. Hosts agree on a `shared` one."""
     if seed is None:
-        seed = secrets.randbits(63)
+        fresh = secrets.randbits(63).to_bytes(8)
+        seed = int.from_bytes(from_first_host(fresh) if shared else fresh)
     if is_whole(seed, 0):
         # An integer means what `jax.random.key` of it means.
         return int(seed), divmod(int(seed), 1 << 32)

@@ -8,13 +8,14 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, is_traced, namespace, take
 from jaxstat.data.arrays import UNSEALED, Seal, retain
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.problem import Problem
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, FitWarning, Status
-from jaxstat.results.base import HOST, Result, derived, to_device
+from jaxstat.results.base import HOST, Form, WithData, computed, derived
 from jaxstat.results.tables import Summary, status_counts
 
 A = TypeVar("A", bound="Analysis")
@@ -37,7 +38,7 @@ def keep(X: Array, codes: Array, owned: bool) -> tuple[Kept, tuple[Array, ...]]:
     return Kept(tuple(None if own else a for a, own in fields), seal), tuple(a if own else None for a, own in fields)
 
 
-class Analysis(Result):
+class Analysis(WithData):
     """Its static part has `variables` and `kept`. Its arrays are its estimates, with `status`, and then its data."""
 
     @property
@@ -66,7 +67,7 @@ class Analysis(Result):
             raise DataError(f"{purpose} needs the data, and this result came from a covariance matrix")
         fields = tuple(shared if own is None else own for shared, own in zip(kept.fields, self._arrays[1], strict=True))
         kept.seal.check(Problem(fields[0], None))
-        return fields
+        return self._at_hand(fields)
 
     def __bool__(self) -> bool:
         return True
@@ -79,9 +80,10 @@ class Analysis(Result):
     def __iter__(self) -> Iterator[Self]:
         return (self[i] for i in range(len(self)))
 
+    @computed
     def __getitem__(self, index: Any) -> Self:
         index = range(len(self))[index] if isinstance(index, (int, np.integer)) else np.arange(len(self))[index]
-        return jax.tree.map(lambda field: field[index], self)
+        return take(self, index)
 
     def _describe_one(self) -> Summary:
         raise NotImplementedError
@@ -94,17 +96,17 @@ class Analysis(Result):
         return replace(first, notes=[*first.notes, members])
 
 
-def concluded(result: A, on_device: bool, explain: Callable[[], None]) -> A:
+def concluded(result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:
     """`explain` raises the cause for one result that is invalid."""
     status = result._arrays[0].status
     if is_traced(status):
-        return result
+        return form.deliver(result)
     if status.ndim == 0 and status == Status.INVALID:
         explain()
         raise DataError(f"the data cannot be analysed in {status.dtype}: a value is too large")
     if status.ndim and status.any():
-        warnings.warn(f"not every member could be analysed: {status_counts(status)}. See .status", FitWarning, 3)
-    return to_device(result) if on_device else result
+        warnings.warn(f"not every member could be analysed: {status_counts(status)}. See .status", FitWarning, depth)
+    return form.deliver(result)
 
 
 def check_members(rows: Array, lead: tuple[int, ...]) -> None:
@@ -131,6 +133,6 @@ def map_rows(function: Callable[..., Array], X: Array, members: Any, *by_row: Ar
 
     def of_members(at: slice) -> Array:
         rows, own = (X[at] if X.ndim > 2 else X).astype(dtype, copy=False), (a[at] if a.ndim > 1 else a for a in by_row)
-        return function(rows, jax.tree.map(lambda field: field[at], members), *own)
+        return function(rows, take(members, at), *own)
 
     return np.concatenate(run_blocks(of_members, spans(lead[0], 2 * block_elements() // max(n * p, 1)), "evaluating"))

@@ -1,15 +1,16 @@
 """The bootstrap of principal components."""
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxstat.backend import Array
-from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.backend import Array, join, take
+from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
 from jaxstat.engine.designs import Shared, to_columns
+from jaxstat.engine.devices import fair_block, is_one_cpu, run_members
+from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.packing import fill_out
 from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.spectrum import of_covariance, of_wide
 from jaxstat.resampling.bootstrap import resample
@@ -17,14 +18,14 @@ from jaxstat.resampling.replicates import Statistic, as_floats
 from jaxstat.resampling.request import Request, check_single, statistic_names, warn_of_losses
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.units import JACKKNIFE_FITS
-from jaxstat.results.base import DEVICE, Deferred, to_device
+from jaxstat.results.base import Deferred
 
 
 @resample.register
 def _repeat(pca: PCA, request: Request) -> Bootstrap:
     check_single(pca)
     request.only_reweighting("a pca")
-    statistic, on_device, pca = request.statistic, pca._place == DEVICE, pca._on_host
+    statistic, form, pca = request.statistic, pca._form, pca._on_host
     used = np.ones(len(pca._own_data("the bootstrap")[0]), bool)
     units = request.units(None, used)[0]
     estimate = entries(pca) if statistic is None else as_floats(statistic(pca))
@@ -35,7 +36,7 @@ def _repeat(pca: PCA, request: Request) -> Bootstrap:
     acceleration = Deferred(lambda: units.acceleration(replicate_components(pca, units.jackknife, fits, statistic)[0]))
     about = Resampling(request.kind, request.seed, tuple(names), (draw, used), acceleration, None)
     result = (ComponentBootstrap if statistic is None else Bootstrap)(about, (estimate, draws, status))
-    return to_device(result) if on_device else result
+    return form.deliver(result)
 
 
 def entries(pca: PCA) -> Array:
@@ -58,12 +59,18 @@ def replicate_components(
     n, p = X.shape
     design = None if p >= n else Shared.of(to_columns(X, True))
 
-    def of_block(at: slice) -> tuple[Array, Array]:
+    length = min(max(8 * block_elements() // (n * (p if design is None else 1) + p * min(n, p)), 1), 256)
+    compiled = design is not None and not is_one_cpu() and statistic is None
+    length, parts = fair_block(floor_power(length), reps) if compiled else length, {}
+
+    def load(at: slice) -> np.ndarray:
         freq = draw(np.arange(at.start, at.stop)).astype(X.dtype)
+        return fill_out(freq, (length, n), 0) if compiled else freq
+
+    def of_block(moments: np.ndarray) -> tuple[Array, Array]:
         if design is None:
-            found = of_wide(X, freq, standardize)
+            found = of_wide(X, moments, standardize)
         else:
-            moments = design.information(freq)
             nobs, mean = moments[:, :1, :1], moments[:, :1, 1:] / moments[:, :1, :1]
             cov = (moments[:, 1:, 1:] - nobs * mean.mT * mean) / (nobs - 1)
             found = of_covariance(cov, mean[:, 0], nobs[:, 0, 0], standardize)
@@ -75,15 +82,30 @@ def replicate_components(
         if statistic is None:
             return entries(members), members.status
         own = pca._static.kept.fields[0] if pca._arrays[1][0] is None else pca._arrays[1][0]
-        singles = (
-            PCA(pca._static, (jax.tree.map(itemgetter(i), members._arrays[0]), (own, None))) for i in range(len(freq))
-        )
+        singles = (PCA(pca._static, (take(members._arrays[0], i), (own, None))) for i in range(len(moments)))
         return np.array([as_floats(statistic(member)) for member in singles]), members.status
 
-    length = min(max(8 * block_elements() // (n * (p if design is None else 1) + p * min(n, p)), 1), 256)
-    parts = run_blocks(of_block, spans(reps, length), "bootstrap", parallel=statistic is None)
-    draws, status = map(np.concatenate, zip(*parts, strict=True))
-    return draws, status
+    def store(at: slice, moments: np.ndarray) -> None:
+        parts[at.start] = of_block(moments)
+
+    if statistic is None:
+        run_members(
+            _resampled_moments, None, (design,), load, store, spans(reps, length), X.dtype, "bootstrap", compiled
+        )
+    else:
+        # A user's function is not called from several threads.
+        run_blocks(
+            lambda at: store(at, _resampled_moments(None, load(at), design)),
+            spans(reps, length),
+            "bootstrap",
+            parallel=False,
+        )
+    return join([parts[start] for start in sorted(parts)])
+
+
+def _resampled_moments(_: None, freq: Array, design: Shared | None) -> Array:
+    """A wide table has none worth forming, and keeps its frequencies."""
+    return freq if design is None else design.information(freq)
 
 
 class ComponentBootstrap(Bootstrap):

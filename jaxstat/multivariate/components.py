@@ -8,6 +8,7 @@ from jaxstat.backend import Array, namespace
 from jaxstat.data.inputs import design_array, open_frame
 from jaxstat.data.limits import check_width
 from jaxstat.data.variables import Variables
+from jaxstat.engine.linalg import spectral_rounding
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.distributions import f_critical
@@ -78,7 +79,7 @@ class PCA(Analysis):
         """`(p, k)`: of each variable with each component."""
         values, vectors = self._arrays[0][:2]
         xp, variance = namespace(values), vectors**2 @ values[..., None]
-        constant = variance <= (32 * float(np.finfo(values.dtype).eps)) ** 2 * values[..., :1, None]
+        constant = variance <= spectral_rounding(values) ** 2 * values[..., :1, None]
         covariance = vectors * xp.sqrt(xp.where(values > 0, values, 1))[..., None, :] * (values > 0)[..., None, :]
         found = withhold(covariance / xp.sqrt(xp.where(constant, 1, variance)), constant)
         return self._unless_failed(found[..., : self.n_components])

@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import namespace
+from jaxstat.backend import is_traced
 from jaxstat.data.labelled import Labelled, read_labelled
 from jaxstat.data.limits import check_width
 from jaxstat.engine.blocks import host_arithmetic
@@ -14,7 +15,7 @@ from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.problem import design_row_sizes
 from jaxstat.engine.scatter import is_constant, scatter
 from jaxstat.errors import DataError, Status
-from jaxstat.models.options import read_dtype
+from jaxstat.models.options import read_precision
 from jaxstat.models.regression import callers_scope
 from jaxstat.multivariate.base import concluded, keep
 from jaxstat.multivariate.normal import LDA, QDA, Classes, Discriminant, Setup
@@ -41,10 +42,7 @@ def lda(
         costs: At `[i, k]`, the cost of calling class `i` class `k`.
         classes: The labels that there are. Traced labels need it.
     """
-    labelled = read_labelled(design, source, data, classes, callers_scope(design))
-    check_order(classes, labelled.classes, priors, costs)
-    result = _fit(LDA, labelled, priors, costs, read_dtype(dtype))
-    return concluded(result, namespace(design, source) is not np, partial(_explain, result))
+    return _analyse(LDA, (design, source, data, classes, callers_scope(design)), priors, costs, dtype)
 
 
 def qda(
@@ -59,23 +57,29 @@ def qda(
     dtype: Any = None,
 ) -> QDA:
     """Quadratic discriminant analysis, in which each class has its own covariance. The arguments are those of `lda`."""
-    labelled = read_labelled(design, source, data, classes, callers_scope(design))
-    check_order(classes, labelled.classes, priors, costs)
-    result = _fit(QDA, labelled, priors, costs, read_dtype(dtype))
-    return concluded(result, namespace(design, source) is not np, partial(_explain, result))
+    return _analyse(QDA, (design, source, data, classes, callers_scope(design)), priors, costs, dtype)
+
+
+def _analyse(kind: type[D], source: tuple[Any, ...], priors: Any, costs: Any, dtype: Any) -> D:
+    labelled = read_labelled(*source)
+    check_order(source[3], labelled.classes, priors, costs)
+    dtype, form = read_precision(dtype, *source[:2], priors, costs)
+    with form.working():
+        result = _fit(kind, labelled, priors, costs, dtype)
+    return concluded(result, form, partial(_explain, result), 4)
 
 
 @host_arithmetic()
 def _fit(kind: type[D], labelled: Labelled, priors: Any, costs: Any, dtype: np.dtype) -> D:
     X, codes, variables, labels, response = labelled
-    xp, g, p = namespace(X, codes), len(labels), X.shape[-1]
+    xp, g, p = jnp if is_traced(X, codes) else np, len(labels), X.shape[-1]
     check_width(p)
     given, costs = None if priors is None else read_priors(priors, labels, dtype), read_costs(costs, labels, dtype)
     with jax.default_matmul_precision("highest"):
         found = scatter(X, codes, g, kind is LDA, dtype) if xp is np else None
         # Most data are complete, which their sums show.
         if found is None or not np.isfinite(found.mean).all():
-            codes = xp.where(xp.isnan(design_row_sizes(xp.asarray(X, dtype))), -1, codes)
+            codes = xp.where(xp.isnan(design_row_sizes(X if X.dtype.kind == "f" else X.astype(dtype))), -1, codes)
             found = scatter(X, codes, g, kind is LDA, dtype)
         counts, means, products = found
         nobs = counts.sum(-1, keepdims=True)

@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import is_pandas
-from jaxstat.data.limits import check_memory
 from jaxstat.data.variables import read_table
 from jaxstat.engine.blocks import spans
+from jaxstat.engine.memory import check_memory
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.results.base import Result
 from jaxstat.results.tables import Summary, count, number

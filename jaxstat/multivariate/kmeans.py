@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, is_traced
 from jaxstat.data.inputs import open_frame
 from jaxstat.data.variables import Variables, read_table
-from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
+from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
-from jaxstat.models.options import read_dtype
+from jaxstat.models.options import read_precision
 from jaxstat.models.seeds import settle_seed
 from jaxstat.multivariate.base import Analysis, check_members, concluded
 from jaxstat.multivariate.lloyd import Points, Runs, nearest, over_rows, plus_plus
@@ -68,7 +69,7 @@ def kmeans(
     )
     if init is not None and (n_init or 1) > 1:
         raise DataError("init= is one start, so n_init must be 1")
-    (seed, entropy), dtype = settle_seed(seed), read_dtype(dtype)
+    (seed, entropy), (dtype, form) = settle_seed(seed), read_precision(dtype, X)
 
     def fit(rows: np.ndarray) -> Clusters:
         return _fit(rows, variables, k, init, n_init or 10, max_iter, tol, np.random.default_rng(entropy), dtype)
@@ -89,7 +90,7 @@ def kmeans(
         )
     if values.ndim == 2 and found.status:
         warnings.warn(f"the clusters were still changing after max_iter={max_iter} steps", FitWarning, 2)
-    return concluded(KMeans(Setup(variables, seed), (found,)), namespace(X) is not np, lambda: None)
+    return concluded(KMeans(Setup(variables, seed), (found,)), form, lambda: None)
 
 
 def _read_init(init: Any, variables: Variables, n: int, k: int) -> np.ndarray:

@@ -12,10 +12,10 @@ from jaxstat.data.variables import read_moments, read_table
 from jaxstat.engine.linalg import balanced_root, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
-from jaxstat.models.options import read_dtype
+from jaxstat.models.options import read_dtype, read_precision
 from jaxstat.multivariate.rules import Rule, TrainedRule, check_order, decide, normalise, read_costs, read_priors
 from jaxstat.resampling.validation import cross_validate
-from jaxstat.results.base import derived, to_device
+from jaxstat.results.base import derived
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.tables import Summary, number
 
@@ -50,12 +50,14 @@ def classifier(binomial_fit: GLMFit, *, costs: Any = None) -> "Classifier":
     classes = binomial_fit._static.labels.levels or (0, 1)
     costs = read_costs(costs, classes, binomial_fit._static.settings.dtype)
     lead = binomial_fit._solution.status.shape
-    return Classifier(classes, (binomial_fit, namespace(costs).broadcast_to(costs, (*lead, 2, 2))))
+    return Classifier(
+        classes, (binomial_fit, namespace(costs).broadcast_to(costs, (*lead, 2, 2))), binomial_fit._single
+    )
 
 
 def optimum_error_rate(mean1: Any, mean2: Any, cov: Any, *, priors: Any = None) -> Array:
     """The error rate of the best rule for two normal classes with one covariance. `priors` are equal by default."""
-    on_device, dtype = namespace(mean1, mean2, cov, priors) is not np, read_dtype(None)
+    dtype, form = read_precision(None, mean1, mean2, cov, priors)
     cov, (first, second), _ = read_moments(cov, dtype, mean1=mean1, mean2=mean2)
     shares = read_priors([0.5, 0.5] if priors is None else priors, (1, 2), dtype)
     with np.errstate(all="ignore"):
@@ -68,7 +70,7 @@ def optimum_error_rate(mean1: Any, mean2: Any, cov: Any, *, priors: Any = None) 
         shift = xp.log(shares[1] / shares[0]) / distance
         rate = shares[0] * tail(shift - distance / 2) + shares[1] * tail(-shift - distance / 2)
         rate = withhold(xp.where(square > 0, rate, shares.min()), singular)[()]
-    return to_device(rate) if on_device else rate
+    return form.deliver(rate)
 
 
 class _Plain:

@@ -5,9 +5,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.linalg import eigen, is_dwarfed, is_graded, orient, qr_triangle, singular
+from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
+from jaxstat.engine.designs import to_columns
+from jaxstat.engine.hosts import fetch
+from jaxstat.engine.linalg import (
+    eigen,
+    is_dwarfed,
+    is_graded,
+    orient,
+    qr_triangle,
+    singular,
+    spectral_rounding,
+    stacked_triangle,
+)
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.scatter import is_constant, scatter
 from jaxstat.errors import Status
 
@@ -76,19 +88,18 @@ def of_covariance(cov: Array, mean: Array, nobs: Array, standardize: bool) -> Sp
 def of_data(X: Array, standardize: bool, dtype: np.dtype) -> Spectrum:
     n, p = X.shape[-2:]
     if p >= n:
-        found = of_wide(namespace(X).asarray(X, dtype), None, standardize)
+        found = of_wide(fetch(X).astype(dtype, copy=False), None, standardize)
     else:
         _, mean, products = scatter(X, None, 1, True, dtype)
         found = of_covariance(products[..., 0, :, :] / (n - 1), mean[..., 0, :], n, standardize)
-    if namespace(X) is not np:
+    if is_traced(X):
         return found
     # Squaring the data has cost the small values half of their digits, or all.
     blurred = (found.values[..., -1] < 3e7 * np.finfo(dtype).eps * found.values[..., 0]) & (found.status == Status.OK)
     fields = [np.array(field) for field in found]
     for at in map(tuple, np.argwhere(blurred)):
-        centred = X[at] - found.mean[at]
-        centred = (centred - centred.mean(0)) / found.scale[at]
-        _, lengths, rows = np.linalg.svd(centred if p >= n else qr_triangle(centred.T[None])[0], full_matrices=False)
+        rows = _centred_root(fetch(X[at]), found.mean[at], found.scale[at])
+        _, lengths, rows = np.linalg.svd(rows, full_matrices=False)
         count = found.values.shape[-1]
         again = _spectrum(
             lengths[:count] ** 2 / (n - 1), rows[:count].T, 2, found.mean[at], found.scale[at], n, found.status[at]
@@ -96,6 +107,19 @@ def of_data(X: Array, standardize: bool, dtype: np.dtype) -> Spectrum:
         for field, values in zip(fields, again, strict=True):
             field[at] = values
     return Spectrum(*fields)
+
+
+def _centred_root(X: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """It has the centred rows' singular values and right vectors. A column of ones takes up the mean's rounding."""
+    n, p = X.shape
+    if p >= n:
+        centred = X - mean
+        return (centred - centred.mean(0)) / scale
+
+    def factor(at: slice) -> np.ndarray:
+        return qr_triangle(to_columns((X[at] - mean) / scale, True)[None])
+
+    return sum_blocks(factor, spans(n, max(block_elements() // 8, 8 * p)), "factorising", stacked_triangle)[0, 1:, 1:]
 
 
 def of_wide(X: Array, freq: Array, standardize: bool) -> Spectrum:
@@ -142,7 +166,7 @@ def _spectrum(
 ) -> Spectrum:
     """The values' errors are the working precision to this `power`, times the largest."""
     xp = namespace(values, nobs)
-    rounding = xp.asarray((32 * float(np.finfo(values.dtype).eps)) ** power, values.dtype) * values[..., 0]
+    rounding = xp.asarray(spectral_rounding(values) ** power, values.dtype) * values[..., 0]
     values = xp.where(values > rounding[..., None], values, 0)
     return Spectrum(
         values,

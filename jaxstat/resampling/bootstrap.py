@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxstat.engine.blocks import host_arithmetic
+from jaxstat.engine.hosts import across_hosts
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.models.seeds import settle_seed
-from jaxstat.resampling.replicates import Statistic, as_floats, replicate
+from jaxstat.resampling.replicates import Statistic, as_floats, refit_replicates
 from jaxstat.resampling.request import Request, check_single, statistic_names, warn_of_losses
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
-from jaxstat.results.base import DEVICE, Deferred, to_device
+from jaxstat.results.base import Deferred
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
 
@@ -44,7 +45,7 @@ def bootstrap(
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")
     check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
-    return resample(fit, Request(reps, *settle_seed(seed), kind, cluster, strata, statistic))
+    return resample(fit, Request(reps, *settle_seed(seed, shared=True), kind, cluster, strata, statistic))
 
 
 @singledispatch
@@ -57,7 +58,7 @@ def resample(fit: Any, request: Request) -> Any:
 def _refit(fit: ModelFit, request: Request) -> Bootstrap:
     _check_kind(fit, request)
     reps, seed, entropy, kind, *_, statistic = request
-    on_device, fit = fit._place == DEVICE, fit._on_host
+    form, fit = fit._form, fit._on_host
     estimate = fit.coef if statistic is None else as_floats(statistic(fit))
     with host_arithmetic():
         used, own = fit._rows_in_use, fit._data.cluster
@@ -73,7 +74,8 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
             return from_residuals(fit, entropy, kind == "wild", cluster, strata)
 
         scheme = plan(statistic is not None)
-    draws, status = replicate(fit, scheme, reps, statistic)
+    with form.working(), across_hosts(fit._data, fit.coef, reps, entropy, kind, cluster, strata, statistic is None):
+        draws, status = refit_replicates(fit, scheme, reps, statistic)
     warn_of_losses(fit, estimate, draws, status)
 
     names = fit.names if statistic is None else statistic_names(estimate)
@@ -82,7 +84,7 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
     acceleration = Deferred(partial(_acceleration, fit, used, units, statistic))
     draws.flags.writeable = status.flags.writeable = False
     result = Bootstrap(Resampling(kind, seed, tuple(names), counts, acceleration, pivots), (estimate, draws, status))
-    return to_device(result) if on_device else result
+    return form.deliver(result)
 
 
 def _check_kind(fit: ModelFit, request: Request) -> None:
@@ -104,10 +106,12 @@ def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
 def _acceleration(fit: ModelFit, used: np.ndarray, units: Units, statistic: Statistic | None) -> np.ndarray:
     with host_arithmetic():
         scheme = reweighting(fit, used, units.jackknife, False)
-        return units.acceleration(replicate(fit, scheme, min(units.size, JACKKNIFE_FITS), statistic)[0])
+        return units.acceleration(refit_replicates(fit, scheme, min(units.size, JACKKNIFE_FITS), statistic)[0])
 
 
 def _pivots(fit: ModelFit, plan: Callable[[bool], Scheme], reps: int) -> tuple[np.ndarray, np.ndarray]:
     """Each replicate's distance from the estimate in its own standard errors, and the fit's errors."""
     with host_arithmetic():
-        return replicate(fit, plan(True), reps, lambda replicate: (replicate.coef - fit.coef) / replicate.se)[0], fit.se
+        return refit_replicates(fit, plan(True), reps, lambda replicate: (replicate.coef - fit.coef) / replicate.se)[
+            0
+        ], fit.se

@@ -26,7 +26,7 @@ def resample_counts(rng: np.random.Generator, count: int, n: int) -> np.ndarray:
     return counts
 
 
-def tally(picks: np.ndarray) -> np.ndarray:
+def occurrences(picks: np.ndarray) -> np.ndarray:
     """How often each row of `picks` holds each position."""
     count, n = picks.shape
     return np.bincount((picks + np.arange(count)[:, None] * n).ravel(), minlength=count * n).reshape(count, n)

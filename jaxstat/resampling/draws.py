@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxstat.engine.blocks import floor_power
+from jaxstat.engine.memory import floor_power
 
 
 @dataclass(frozen=True)

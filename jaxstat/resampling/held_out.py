@@ -6,11 +6,12 @@ from operator import itemgetter
 import jax
 import numpy as np
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, as_host
 from jaxstat.data.new_rows import NewRows
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.gaps import free_directions
 from jaxstat.engine.general import row_logliks
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import Problem, Solution
 from jaxstat.errors import Status
@@ -52,7 +53,8 @@ def held_out_loss(fit: ModelFit, used: np.ndarray, folds: Folds, freq: np.ndarra
         else:
             solution = fit_likelihoods(fit, scheme, numbers)
             one = jax.vmap(lambda values, point: row_logliks(fit._static.spec, rows._replace(values=values), point)[0])
-            terms = np.asarray(one(tuple(field[:, None] for field in rows.values), solution.point[place]))
+            with as_host(solution.point.dtype):
+                terms = np.asarray(one(tuple(field[:, None] for field in rows.values), solution.point[place]))
             # Along a flat direction that the whole data lack, the fold's estimate is arbitrary.
             lost = (solution.status >= Status.NOT_CONVERGED) | (
                 solution.flat.any(-1).sum(-1) > len(fit.names) - fit.rank

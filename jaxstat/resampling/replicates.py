@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled
+from jaxstat.backend import Array, as_host
 from jaxstat.engine.batch import Members, fit_batch
-from jaxstat.engine.blocks import block_elements, floor_power, host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, spans
+from jaxstat.engine.devices import fair_block, kernel_elements, run_members
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.general import Maximum, Sample, Specification, maximise
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.packing import pack
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.errors import DataError, Status
@@ -24,9 +26,6 @@ from jaxstat.results.model import ModelFit
 
 Statistic = Callable[[Any], Any]
 
-_ROUND_ELEMENTS = 1 << 23
-"""Bounds the numbers held at once for the replicates' factors."""
-
 
 def as_floats(value: Any) -> np.ndarray:
     try:
@@ -36,7 +35,7 @@ def as_floats(value: Any) -> np.ndarray:
 
 
 @host_arithmetic()
-def replicate(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | None) -> tuple[Array, Array]:
+def refit_replicates(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | None) -> tuple[Array, Array]:
     """Each replicate's coefficients or statistic, and its status."""
 
     def one_round(at: slice) -> tuple[Array, Array]:
@@ -55,7 +54,8 @@ def replicate(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | N
 
 
 def rounds(fit: ModelFit, count: int) -> list[slice]:
-    return spans(count, floor_power(_ROUND_ELEMENTS // len(fit.names) ** 2))
+    """They bound the numbers that are held at once for the replicates' factors."""
+    return spans(count, floor_power(max(128 * block_elements(), 4 * kernel_elements()) // len(fit.names) ** 2))
 
 
 def fit_regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: bool, compiled: bool = True) -> Any:
@@ -84,22 +84,20 @@ def fit_likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maxim
     # From an edge the slope is too slight to lead a replicate inward.
     start = np.where(found.edge != 0, 3 * found.edge, found.point)
     size = len(sample.values[0]) * len(start)
-    length = min(floor_power(2 * block_elements() // size), padded_length(len(numbers), 1))
+    length = fair_block(floor_power(2 * kernel_elements() // size), len(numbers))
+    packed = np.empty((len(numbers), sum(field.size for field in found)), start.dtype)
 
-    def fit_block(at: slice) -> list[np.ndarray]:
-        freq = np.resize(scheme.draw(numbers[at]), (length, len(sample.values[0]))).astype(start.dtype)
-        packed = run_compiled(_likelihood_kernel, spec, sample._replace(freq=freq), start)[: at.stop - at.start]
-        parts = np.split(packed, np.cumsum([field.size for field in found])[:-1], axis=1)
-        return [part.reshape(len(part), *field.shape) for part, field in zip(parts, found, strict=True)]
+    def load(at: slice) -> np.ndarray:
+        return np.resize(scheme.draw(numbers[at]), (length, len(sample.values[0]))).astype(start.dtype)
 
-    return Maximum(
-        *map(np.concatenate, zip(*run_blocks(fit_block, spans(len(numbers), length), "fitting"), strict=True))
-    )
+    blocks = spans(len(numbers), length)
+    run_members(_likelihood_kernel, spec, (sample, start), load, packed.__setitem__, blocks, start.dtype)
+    parts = np.split(packed, np.cumsum([field.size for field in found])[:-1], axis=1)
+    return Maximum(*(part.reshape(len(part), *field.shape) for part, field in zip(parts, found, strict=True)))
 
 
-def _likelihood_kernel(spec: Specification, sample: Sample, start: Array) -> Array:
-    found = jax.vmap(lambda freq: maximise(spec, sample._replace(freq=freq), start))(sample.freq)
-    return pack(found)
+def _likelihood_kernel(spec: Specification, freq: Array, sample: Sample, start: Array) -> Array:
+    return pack(jax.vmap(lambda freq: maximise(spec, sample._replace(freq=freq), start))(freq))
 
 
 def _replicate_model(fit: ModelFit, scheme: Scheme) -> Any:
@@ -134,7 +132,10 @@ def _apply(statistic: Statistic, fit: ModelFit, scheme: Scheme, solution: Any, n
     def together(index: np.ndarray) -> None:
         full = np.resize(index, length)
         members = jax.tree.map(itemgetter(full), solution)
-        values = jax.vmap(lambda *member: jnp.asarray(of_member(*member)))(members, scheme.draws_by_row(numbers[full]))
+        with as_host(solution.status.dtype):
+            values = jax.vmap(lambda *member: jnp.asarray(of_member(*member)))(
+                members, scheme.draws_by_row(numbers[full])
+            )
         draws[index] = np.asarray(values)[: len(index)]
 
     def singly(index: np.ndarray) -> None:

@@ -32,12 +32,12 @@ class Replicates(Result):
 
     _arrays: tuple[Array, Array, Array]
 
-    @property
+    @derived
     def estimate(self) -> Array:
         """The value on the original data."""
         return self._arrays[0]
 
-    @property
+    @derived
     def draws(self) -> Array:
         """`(reps, p)`. What a replicate did not estimate is NaN, or infinite under separation."""
         return self._arrays[1]

@@ -149,7 +149,7 @@ def _from_distribution(
 
 def _from_users_sampler(family: CustomFamily, eta: Array, rng: np.random.Generator, count: int) -> np.ndarray:
     keys = rng.integers(1 << 32, size=(2, count, len(eta)), dtype=np.uint32)
-    return run_compiled(_sample_kernel, family.unbound, keys, eta, family.parameters)
+    return run_compiled(_sample_kernel, family.unbound, keys, eta, family.parameters, dtype=eta.dtype)
 
 
 def _sample_kernel(family: CustomFamily, keys: Array, eta: Array, parameters: tuple[Array, ...]) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.errors import DataError
-from jaxstat.resampling.counts import POISSON_FROM, resample_counts, tally
+from jaxstat.resampling.counts import POISSON_FROM, occurrences, resample_counts
 from jaxstat.resampling.draws import Sampler
 
 JACKKNIFE_FITS = 1000
@@ -61,7 +61,7 @@ class Units(NamedTuple):
     def pairs(self, rng: np.random.Generator, count: int) -> np.ndarray:
         size, repeats = self.size, self.repeats
         if repeats is None:
-            return self.by_row(tally(self.picks(rng, count)))
+            return self.by_row(occurrences(self.picks(rng, count)))
         counts = np.empty((count, size))
         for units in self.strata or [np.arange(size)]:
             total = repeats[units].sum()

@@ -13,7 +13,7 @@ from jaxstat.models.seeds import settle_seed
 from jaxstat.resampling.folds import Folds
 from jaxstat.resampling.held_out import held_out_loss
 from jaxstat.resampling.schemes import row_labels
-from jaxstat.results.base import DEVICE, TRACED, Result, to_device
+from jaxstat.results.base import TRACED, Result
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, number, status_counts
 
@@ -39,7 +39,7 @@ def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "Cros
     if seed is not None and not is_random:
         raise DataError("seed= is for a number of random folds; these folds involve no chance")
     seed, entropy = settle_seed(seed) if is_random else (None, ())
-    on_device, fit = fit._place == DEVICE, fit._on_host
+    form, fit = fit._form, fit._on_host
     batch, groups = fit._solution.status.ndim > 0, getattr(fit._static, "groups", None)
     n = fit._data.y.shape[-1] if hasattr(fit._data, "y") else fit._data.values[0].shape[batch]
     labels = None if is_random or (isinstance(folds, str) and folds == "loo") else row_labels(fit, folds, "folds", n)
@@ -66,7 +66,7 @@ def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "Cros
         fit._member_labels,
     )
     result = CrossValidation(about, (*totals, *by_row))
-    return to_device(result) if on_device else result
+    return form.deliver(result)
 
 
 def _validate(fit: ModelFit, plan: Any, entropy: tuple[int, ...], in_batch: bool) -> tuple[Array, ...]:

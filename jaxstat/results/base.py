@@ -1,13 +1,16 @@
 """What makes a result an immutable pytree whose numbers are worked out when they are first asked for."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, wraps
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
 from jaxstat.backend import is_traced
+from jaxstat.engine.devices import using
+from jaxstat.engine.hosts import fetch
 from jaxstat.results.tables import Summary
 
 T = TypeVar("T")
@@ -21,17 +24,22 @@ class Result:
     _static: Any
     _arrays: Any
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, lambda self: ((self._arrays,), self._static), lambda s, a: cls(s, *a))
+    _single = False
+    """Whether numbers that were worked out in double precision are given out in single."""
 
-    def __init__(self, static: Any, arrays: Any) -> None:
-        self.__dict__.update(_static=static, _arrays=arrays)
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(
+            cls, lambda self: ((self._arrays,), (self._static, self._single)), lambda s, a: cls(s[0], *a, s[1])
+        )
+
+    def __init__(self, static: Any, arrays: Any, single: bool = False) -> None:
+        self.__dict__.update(_static=static, _arrays=arrays, _single=single)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._static, self._arrays)
+        return type(self), (self._static, self._arrays, self._single)
 
     @cached_property
     def _place(self) -> int:
@@ -40,7 +48,22 @@ class Result:
 
     @cached_property
     def _on_host(self) -> Self:
-        return self if self._place == HOST else jax.tree.map(np.asarray, self)
+        """The result that does the work: in NumPy, and with all its digits."""
+        if self._place == HOST:
+            return self._unrounded()
+        widen = self._single and self._place == DEVICE
+        return self._mapped(lambda a: np.asarray(a, float if widen and a.dtype == np.float32 else None))._unrounded()
+
+    def _unrounded(self) -> Self:
+        return type(self)(self._static, self._arrays) if self._single else self
+
+    def _mapped(self, move: Callable[[Any], Any]) -> Self:
+        """With its arrays moved to or from a device."""
+        return jax.tree.map(move, self)
+
+    @property
+    def _form(self) -> "Form":
+        return Form.like(*jax.tree.leaves(self._arrays) * (self._place == DEVICE), single=self._single)
 
     def _describe(self) -> Summary:
         raise NotImplementedError
@@ -54,6 +77,22 @@ class Result:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+class WithData(Result):
+    """Its arrays are its estimates and then its data, which stay where they came until some row is needed."""
+
+    @cached_property
+    def _place(self) -> int:
+        if is_traced(*jax.tree.leaves(self._arrays)):
+            return TRACED
+        return DEVICE if isinstance(self._arrays[0].status, jax.Array) else HOST
+
+    def _mapped(self, move: Callable[[Any], Any]) -> Self:
+        return type(self)(self._static, (jax.tree.map(move, self._arrays[0]), *self._arrays[1:]), self._single)
+
+    def _at_hand(self, data: T) -> T:
+        return data if self._place == TRACED else fetch(data)
 
 
 class Deferred:
@@ -70,8 +109,42 @@ class Deferred:
         return {"value": self.value}
 
 
-def to_device(values: T) -> T:
-    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, (np.ndarray, np.generic)) else a, values)
+class Form(NamedTuple):
+    """How a caller gets numbers back: in the kind of array that came in, and in the precision that was asked for."""
+
+    on_device: bool = False
+    device: Any = None
+    """The one that the input was committed to, if any."""
+    single: bool = False
+
+    @classmethod
+    def like(cls, *inputs: Any, single: bool = False) -> "Form":
+        arrays = [a for a in inputs if type(a) is not np.ndarray and isinstance(a, jax.Array) and not is_traced(a)]
+        homes = {device for array in arrays if array.committed for device in array.devices()}
+        return cls(bool(arrays), homes.pop() if len(homes) == 1 else None, single)
+
+    def working(self) -> AbstractContextManager:
+        return nullcontext() if self.device is None else using([self.device])
+
+    def deliver(self, values: T) -> T:
+        if not (self.on_device or self.single):
+            return values
+        return jax.tree.map(self._deliver_one, values, is_leaf=lambda node: isinstance(node, Result))
+
+    def _deliver_one(self, value: Any) -> Any:
+        if not isinstance(value, Result):
+            narrow = self.single and getattr(value, "dtype", None) == np.float64
+            return self._placed(value.astype(np.float32) if narrow else value)
+        moved = value._mapped(self._placed) if self.on_device and value._place == HOST else value
+        result = type(value)(moved._static, moved._arrays, self.single)
+        if value._place == HOST:
+            result.__dict__["_on_host"] = value._on_host
+        return result
+
+    def _placed(self, value: Any) -> Any:
+        is_numbers = isinstance(value, (np.ndarray, np.generic)) and value.dtype != object
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(value, self.device) if self.on_device and is_numbers else value
 
 
 class derived(Generic[T]):
@@ -88,9 +161,9 @@ class derived(Generic[T]):
         if result._place == TRACED:
             # A cached tracer could leak out of the caller's inner trace.
             with jax.default_matmul_precision("highest"):
-                return self.compute(result)
-        if result._place == DEVICE:
-            return to_device(getattr(result._on_host, self.name))
+                return result._form.deliver(self.compute(result._unrounded()))
+        if result._place == DEVICE or result._single:
+            return result._form.deliver(getattr(result._on_host, self.name))
         with np.errstate(all="ignore"):
             value: Any = self.compute(result)
         if isinstance(value, np.ndarray):
@@ -107,8 +180,9 @@ def computed(method: Callable[..., T]) -> Callable[..., T]:
     @wraps(method)
     def call(result: Any, *args: Any, **options: Any) -> T:
         with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-            if result._place == DEVICE:
-                return to_device(method(result._on_host, *args, **options))
+            if result._place == DEVICE or result._single:
+                worker = result._unrounded() if result._place == TRACED else result._on_host
+                return result._form.deliver(method(worker, *args, **options))
             return method(result, *args, **options)
 
     return call

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.linalg import inverse_root
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import check_choice

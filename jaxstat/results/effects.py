@@ -1,12 +1,13 @@
 """Average marginal effects of a regression, with the Jacobian that gives their errors."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, as_host, namespace
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Settings, recentre
 from jaxstat.errors import DataError
@@ -33,7 +34,8 @@ def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
 
     def average(order: int, design: Array, direction: Array = None) -> tuple[Array, Array]:
         offset = xp.zeros(1, settings.dtype) if at.rows.offset is None else at.rows.offset
-        value, gradient = _average(settings, order, point, fixed, share, offset + 0 * share, design, direction)
+        with as_host(settings.dtype) if xp is np else nullcontext():
+            value, gradient = _average(settings, order, point, fixed, share, offset + 0 * share, design, direction)
         return (np.asarray(value), np.asarray(gradient)) if xp is np else (value, gradient)
 
     X = finite_part(data.X)[0]

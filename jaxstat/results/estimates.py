@@ -10,14 +10,14 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.gaps import missing_coefficients, missing_combinations
 from jaxstat.engine.linalg import matvec
-from jaxstat.engine.problem import joint_root, recentre
+from jaxstat.engine.problem import Problem, joint_root, recentre
 from jaxstat.engine.profile import profile_coefficients
 from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import meat
-from jaxstat.results.base import HOST, computed, derived
+from jaxstat.inference.sandwich import Tally, meat, tally
+from jaxstat.results.base import HOST, TRACED, computed, derived
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import one_member_axis
 from jaxstat.results.scores import row_influence, row_scores
@@ -91,9 +91,14 @@ class FitEstimates(FitMembers):
     @derived
     def _meat(self) -> tuple[Array, Array]:
         def of_part(fit: FitEstimates) -> tuple[Array, Array]:
-            settings, data = fit._static.settings, fit._unchecked_data
-            scores = row_scores(settings, data, fit._solution, fit._covariance_root, settings.expected)[0]
-            return meat(str(fit._static.sandwich), scores, fit.rank, data.cluster, data.copies)
+            settings, data, kind = fit._static.settings, fit._unchecked_data, str(fit._static.sandwich)
+            count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
+
+            def of_rows(rows: Problem) -> Tally:
+                scores = row_scores(settings, rows, fit._solution, fit._covariance_root, settings.expected)[0]
+                return tally(kind, scores, rows.cluster, rows.copies, count)
+
+            return meat(kind, fit._sum_over_rows(of_rows, count or 0), fit.rank)
 
         return self._by_parts(of_part)
 

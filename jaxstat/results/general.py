@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.backend import Array, allowing, join, namespace, take
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.general import UNIT, Maximum, RowSum, Sample, Specification, finite_rows, row_logliks, sound_rows
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.profile import profile_limit
 from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import Scores, meat
+from jaxstat.inference.sandwich import Scores, meat, tally
 from jaxstat.results.base import TRACED, computed, derived
 from jaxstat.results.model import ModelFit
 
@@ -87,7 +88,7 @@ class MLEFit(ModelFit):
         return self._data.counts()[2] > 0
 
     def _take(self, index: Any) -> Self:
-        return jax.tree.map(lambda field: field[index], self)
+        return take(self, index)
 
     @derived
     def rank(self) -> Array:
@@ -130,20 +131,20 @@ class MLEFit(ModelFit):
             function = jax.vmap(function, (0, 0, *[None] * len(arguments)))
         if self._place == TRACED:
             return function(sample, found, *arguments)
+
+        def evaluate(fit: MLEFit) -> Any:
+            with allowing(found.point.dtype):
+                return jax.device_get(function(*fit._arrays[::-1], *arguments))
+
         if found.status.ndim == 0:
-            return jax.device_get(function(sample, found, *arguments))
+            return evaluate(self)
         length = 16 * block_elements() // (sample.values[0][0].size * len(self.names))
-        parts = run_blocks(
-            lambda at: jax.device_get(function(*self[at]._arrays[::-1], *arguments)),
-            spans(len(self), length),
-            "evaluating",
-        )
-        return jax.tree.map(lambda *values: np.concatenate(values), *parts)
+        return join(run_blocks(lambda at: evaluate(self[at]), spans(len(self), length), "evaluating"))
 
     @derived
     def _meat(self) -> tuple[Array, Array]:
-        sample = self._arrays[1]
-        return meat(str(self._static.sandwich), self._for_each(_scores)[0], self.rank, sample.cluster, sample.copies)
+        sample, kind = self._arrays[1], str(self._static.sandwich)
+        return meat(kind, tally(kind, self._for_each(_scores)[0], sample.cluster, sample.copies), self.rank)
 
     @computed
     def influence(self) -> Array:

@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, as_host, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
 from jaxstat.errors import DataError, is_whole
 from jaxstat.inference.estimate import Estimate, Test
@@ -116,8 +117,12 @@ class Inference(Result):
             value = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(function(self._argument(coef)))])
             return (value.astype(coef.dtype),) * 2
 
+        def at(point: Array) -> tuple[Array, Array]:
+            with as_host(point.dtype) if xp is np else nullcontext():
+                return jnp.vectorize(jax.jacfwd(flat, has_aux=True), signature="(p)->(m,p),(m)")(point)
+
         try:
-            jacobian, value = jnp.vectorize(jax.jacfwd(flat, has_aux=True), signature="(p)->(m,p),(m)")(estimate.value)
+            jacobian, value = at(estimate.value)
         except jax.errors.JAXTypeError as error:
             raise DataError("the function cannot be traced by JAX: write it with jax.numpy") from error
         if xp is np and not is_traced(value):
@@ -127,7 +132,7 @@ class Inference(Result):
         if estimate.no_value is not None:
             # What stands in for a missing coefficient may happen to give it a zero derivative.
             moved = xp.where(estimate.no_value, 1.37 * estimate.value + 0.61, estimate.value)
-            lost = lost | xp.asarray(jnp.vectorize(lambda coef: flat(coef)[0], signature="(p)->(m)")(moved) != value)
+            lost = lost | (xp.asarray(at(moved)[1]) != value)
         linear = self._combine(xp.where(lost[..., None], 0, jacobian))
         names = [f"delta[{i}]" for i in range(value.shape[-1])]
         return self._derive("Delta method", names, linear.at(xp.where(lost, 0, value), lost))

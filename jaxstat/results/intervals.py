@@ -4,7 +4,8 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.new_rows import NewRows
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.withhold import withhold
 from jaxstat.results.estimates import FitEstimates

@@ -6,7 +6,7 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.linalg import matvec, singular, vecmat
 from jaxstat.engine.predictor import centred_rows
-from jaxstat.engine.problem import recentre
+from jaxstat.engine.problem import Problem, recentre
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
@@ -90,15 +90,14 @@ class LinearFit(Fit):
         xp, p = namespace(matrix), solution.coef.shape[-1]
 
         def moments(fit: LinearFit) -> tuple[Array, Array]:
-            at = at_estimate(Block(jax.tree.map(xp.asarray, fit._unchecked_data), fit._solution, ()), settings)
-            white = (
-                centred_rows(finite_part(fit._unchecked_data.X)[0], fit._solution.shift, settings.intercept)
-                @ fit._solution.root
-            )
-            weight = xp.where(at.used, at.rows.weight, 0)
-            return vecmat(weight, white), vecmat(
-                weight * (at.eta - (0 if at.rows.offset is None else at.rows.offset)), white
-            )
+            def of_rows(data: Problem) -> tuple[Array, Array]:
+                data, solution = jax.tree.map(xp.asarray, data).astype(settings.dtype), fit._solution
+                at = at_estimate(Block(data, solution, ()), settings)
+                white = centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ solution.root
+                weight, offset = xp.where(at.used, at.rows.weight, 0), 0 if at.rows.offset is None else at.rows.offset
+                return vecmat(weight, white), vecmat(weight * (at.eta - offset), white)
+
+            return fit._sum_over_rows(of_rows)
 
         constant, fitted = self._by_parts(moments)
         constant = constant * (self._has_constant / xp.sqrt(xp.where(self._weight > 0, self._weight, 1)))[..., None]

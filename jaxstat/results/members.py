@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxstat.backend import is_traced
+from jaxstat.backend import is_traced, namespace
 from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.groups import Groups
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.families import RowFamily
 from jaxstat.results.base import HOST, TRACED
@@ -79,9 +80,14 @@ class FitMembers(ModelFit):
             leaves.append(None if constant else field[None] if batch and not own else field)
         return cls(model._replace(constants=Constants(Problem(*constants))), (solution, Problem(*leaves)))
 
-    @property
-    def _solution(self) -> Solution:
-        return self._arrays[0]
+    def _unrounded(self) -> Self:
+        settings = self._static.settings
+        if self._solution.coef.dtype == settings.dtype:
+            return super()._unrounded()
+        # With 64-bit mode off, the host's numbers were rounded on their way into a trace.
+        return type(self)(
+            self._static._replace(settings=settings._replace(dtype=self._solution.coef.dtype)), self._arrays
+        )
 
     @property
     def _family(self) -> RowFamily:
@@ -98,11 +104,16 @@ class FitMembers(ModelFit):
         return self._static.labels.members if groups is None else tuple(groups.labels)
 
     @property
-    def _unchecked_data(self) -> Problem:
+    def _held_data(self) -> Problem:
         constants, leaves = self._static.constants, self._arrays[1]
         if constants is None:
             return leaves
         return Problem(*(fixed if leaf is None else leaf for fixed, leaf in zip(constants.fields, leaves, strict=True)))
+
+    @property
+    def _unchecked_data(self) -> Problem:
+        data = self._held_data
+        return data if namespace(*data) is np else self._at_hand(data)
 
     @property
     def _data(self) -> Problem:
@@ -117,7 +128,7 @@ class FitMembers(ModelFit):
 
     def _take(self, index: Any) -> Self:
         model = self._static
-        data, groups, labels = self._unchecked_data, model.groups, model.labels
+        data, groups, labels = self._unchecked_data if model.groups else self._held_data, model.groups, model.labels
         if groups is not None:
             self._static.seal.check(data)
             rows, groups = groups.subset(index)
@@ -154,6 +165,16 @@ class FitMembers(ModelFit):
         blocks = spans(len(self), 8 * block_elements() // (n * (q + 4)))
         return jax.tree.map(
             lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
+        )
+
+    def _sum_over_rows(self, function: Callable[[Problem], Any], least: int = 0) -> Any:
+        """Within `_by_parts`: a total over the rows, which one fit on the host takes `least` or more at a time."""
+        data = self._unchecked_data
+        if self._place == TRACED or self._solution.status.ndim:
+            return function(data)
+        n, q = data.X.shape
+        return sum_blocks(
+            lambda at: function(data.rows(at)), spans(n, max(4 * block_elements() // (q + 4), least)), "evaluating"
         )
 
     def _by_rows(self, function: Callable[[Self], Any], *shape: int) -> Any:

@@ -11,12 +11,12 @@ from jaxstat.data.inputs import check_alignment
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.estimate import Estimate, check_level
-from jaxstat.results.base import HOST, derived
+from jaxstat.results.base import HOST, TRACED, WithData, derived
 from jaxstat.results.inference import Inference
 from jaxstat.results.tables import count, number, status_counts
 
 
-class ModelFit(Inference):
+class ModelFit(Inference, WithData):
     """One fit or a batch of them. Its arrays are a solution and then its data."""
 
     @property
@@ -39,7 +39,8 @@ class ModelFit(Inference):
         if isinstance(index, str):
             raise TypeError("members are indexed by position; for one by its label, use fit.group(label)")
         size = len(self)
-        return self._take(range(size)[index] if isinstance(index, (int, np.integer)) else np.arange(size)[index])
+        index = range(size)[index] if isinstance(index, (int, np.integer)) else np.arange(size)[index]
+        return self._form.deliver((self if self._place == TRACED else self._on_host)._take(index))
 
     def _take(self, index: Any) -> Self:
         raise NotImplementedError
@@ -159,7 +160,7 @@ class ModelFit(Inference):
 
     @property
     def _data(self) -> Any:
-        return self._arrays[1]
+        return self._at_hand(self._arrays[1])
 
 
 def _whole(values: Array) -> Array:

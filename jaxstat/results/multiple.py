@@ -33,11 +33,13 @@ class Responses(NamedTuple):
 
 
 def _of_design(name: str) -> Any:
-    return property(lambda self: getattr(self._design, name), doc="As for `lm`.")
+    return property(computed(lambda self: getattr(self._design, name)), doc="As for `lm`.")
 
 
 def _by_response(name: str) -> Any:
-    return property(lambda self: getattr(self._each, name).mT, doc="As for `lm`, with a column for each response.")
+    return property(
+        computed(lambda self: getattr(self._each, name).mT), doc="As for `lm`, with a column for each response."
+    )
 
 
 class MultivariateFit(Result):
@@ -81,6 +83,7 @@ class MultivariateFit(Result):
             (solution, data._replace(y=y)),
         )
 
+    @computed
     def response(self, name: Any) -> LinearFit:
         """The least-squares fit of one response, by name or position. It has all of `lm`'s members."""
         if name not in self._static and not (is_whole(name, -len(self._static)) and name < len(self._static)):
@@ -99,6 +102,7 @@ class MultivariateFit(Result):
     def __len__(self) -> int:
         return len(self._design)
 
+    @computed
     def __getitem__(self, index: Any) -> Self:
         design, (y, coef, error) = self._arrays
         own = y[index] if len(y) > 1 else y[0] if np.ndim(coef[index]) < coef.ndim else y
@@ -137,7 +141,7 @@ class MultivariateFit(Result):
         lost = xp.tile(~xp.isfinite(self._design.se), spread.shape[-1])
         return withhold(joint.reshape(*spread.shape[:-2], size, size), lost[..., None] | lost[..., None, :])
 
-    @property
+    @derived
     def r2(self) -> Array:
         return self._each.r2
 

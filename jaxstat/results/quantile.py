@@ -11,7 +11,7 @@ from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.predictor import centred_rows, product
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
-from jaxstat.inference.sandwich import Scores, meat
+from jaxstat.inference.sandwich import Scores, meat, tally
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import Block, Fitted, at_estimate, finite_part
@@ -117,7 +117,7 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     if data.weights is not None or data.cluster is not None:
         signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
         scores = Scores(whitened(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
-        middle, undefined = meat("HC0", scores, fit.rank, data.cluster, data.copies)
+        middle, undefined = meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
     return bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0)
 
 

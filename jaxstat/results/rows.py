@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import block_elements, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
 from jaxstat.errors import Status

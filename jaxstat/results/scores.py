@@ -1,11 +1,13 @@
 """Each row's score at a regression's estimate: the stuff of sandwich covariances and of influence."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, as_host, namespace
 from jaxstat.engine.implicit import solution_tangent
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, joint_root, recentre
@@ -44,11 +46,12 @@ def row_scores(
 
 def row_influence(settings: Settings, data: Problem, solution: Solution) -> tuple[Array, Array]:
     """The derivative of the raw coefficients in each row's frequency, `(..., n, p)`, and which rows have one."""
-    root, p = joint_root(solution), solution.coef.shape[-1]
+    root, p, xp = joint_root(solution), solution.coef.shape[-1], namespace(solution.coef)
     scores, complete = row_scores(settings, data, solution, root, False)
     centred = scores.whitened.mT @ root[..., :p, :].mT
     if settings.firth:
-        centred = namespace(root).asarray(_by_implicit_rule(settings, data, solution))
+        with as_host(settings.dtype) if xp is np else nullcontext():
+            centred = xp.asarray(_by_implicit_rule(settings, data, solution))
     return recentre(centred, -solution.shift[..., None, :]), complete
 
 

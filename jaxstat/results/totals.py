@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.batch import gather
-from jaxstat.engine.problem import Settings
+from jaxstat.engine.problem import Settings, design_row_sizes
 from jaxstat.engine.solve import solve
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
@@ -22,7 +22,7 @@ class FitTotals(FitEstimates):
     @property
     def _rows_in_use(self) -> np.ndarray:
         settings = self._static.settings
-        return at_estimate(Block(self._data.astype(settings.dtype), self._solution, ()), settings).used
+        return over_rows(lambda block: at_estimate(block, settings).used, self._data, self._solution, None)
 
     def _total(self, term: Callable[[Fitted, Block], Array], *values: Array) -> Array:
         """The sum of `term` over each member's rows in use."""
@@ -69,7 +69,7 @@ class FitTotals(FitEstimates):
         data = self._data._replace(start=None, ridge=None)
         y = fields.pop("y", data.y)
         xp = namespace(y, *data)
-        dropped = xp.isnan(data.X).any(-1)
+        dropped = xp.isnan(design_row_sizes(data.X)) if data.X.dtype.kind == "f" else False
         if data.offset is not None:
             dropped = dropped | xp.isnan(data.offset)
         data = data._replace(y=xp.where(dropped, xp.nan, y), **fields)

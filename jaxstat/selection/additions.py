@@ -1,16 +1,21 @@
 """Adding each of many columns to a fit. Each takes the cheapest of three ways that is certain of its answer."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled
-from jaxstat.engine.blocks import block_elements, padded_length, run_blocks, spans
+from jaxstat.backend import Array, namespace
+from jaxstat.engine.blocks import padded_length, run_blocks, spans
 from jaxstat.engine.bordered import Base, fit_bordered
 from jaxstat.engine.careful import prepare
 from jaxstat.engine.designs import Shared
+from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, replicate, run_members
 from jaxstat.engine.kernels import quick_block_size
-from jaxstat.engine.packing import fill_out, to_device
+from jaxstat.engine.memory import block_elements
+from jaxstat.engine.narrow import less_typical_row
+from jaxstat.engine.packing import fill_out
 from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
@@ -102,23 +107,42 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
     table, p, share = np.vstack([white, (weight * slope)[:, rows]]), len(white), strength / strength.sum()
     rss, nobs = (np.reshape(field, (-1, 1)) for field in (fit._solution.pearson, fit._solution.nobs))
 
-    def project(part: slice) -> None:
-        columns = candidates[rows, part].astype(np.float64)
-        shift = share.dot(columns) * settings.intercept
-        columns -= shift
-        products = table.dot(columns)
-        total = strength.dot(np.square(columns, out=columns))
+    def store(at: slice, sums: np.ndarray) -> None:
+        shift, total, products = sums[:, 0], sums[:, 1], sums[:, 2:].T
         information = total - (products[:p] ** 2).sum(0)
         stat = products[p:] ** 2 / information
         certain = (information > 1e-4 * total) & (total > 1e-16 * strength.sum() * shift**2 + 1e-250)
         if settings.family.is_least_squares:
             certain = certain & (rss - stat > 1e-3 * rss)
         estimates = (products[p:] / information, information**-0.5, rss - stat, stat, nobs, certain)
-        found.store((slice(None), part), *_inference(fit, test, p, *estimates))
+        found.store((slice(None), at), *_inference(fit, test, p, *estimates))
 
-    length = max(2 * block_elements() // len(strength), min(128, 64 * block_elements() // len(strength)))
-    run_blocks(project, spans(candidates.shape[1], length), "screening")
+    compiled = isinstance(candidates, jax.Array) or (not is_one_cpu() and candidates.size >= _COMPILE_FROM)
+    unit, (n, count) = kernel_elements() if compiled else block_elements(), (len(strength), candidates.shape[1])
+    length = fair_block(max(2 * unit // n, min(128, 64 * block_elements() // n), 1), count)
+
+    def load(at: slice) -> Array:
+        columns = candidates[rows, at]
+        return fill_out(columns, (n, length), 0, _kernel_type(columns, np.float64)) if compiled else columns
+
+    common, blocks = (table, strength, share * settings.intercept), spans(count, length)
+    run_members(_project, None, common, load, store, blocks, np.float64, "screening", compiled)
     return True
+
+
+def _project(_: None, columns: Array, table: Array, strength: Array, share: Array) -> Array:
+    """For each column: its mean, its sum of squares about that, and its products with the `table`."""
+    xp, columns = namespace(columns), columns.astype(table.dtype)
+    shift = share.dot(columns)
+    columns -= shift
+    products = table.dot(columns)
+    columns *= columns
+    return xp.vstack([shift, strength.dot(columns), products]).T
+
+
+def _kernel_type(columns: Array, dtype: Any) -> Any:
+    """Narrow types are widened inside the kernel."""
+    return columns.dtype if columns.dtype.isnative and columns.dtype.itemsize <= 4 else dtype
 
 
 def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> None:
@@ -132,17 +156,32 @@ def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) 
     rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight), padded(offset), None, parameters)
     freq = padded(np.where(weight > 0, 1 if data.freq is None else data.freq, 0))
     coef = basis.coordinates(fit._solution.coef[None], fit._solution.shift[None])
-    base = to_device(Base(Shared.of(padded(basis.columns[0])), rows, freq, coef, basis.dropped))
-    block = min(quick_block_size(length, coef.shape[-1] + 1, True), padded_length(len(index), 1))
-    kind = candidates.dtype if candidates.dtype.isnative and candidates.dtype.itemsize <= 4 else settings.dtype
+    # Sums of squares and likelihood ratios are small differences of large totals, and stay in the host's precision.
+    inner = settings.for_kernels() if test == "wald" and not settings.family.is_least_squares else settings
+    base = replicate(Base(Shared.of(padded(basis.columns[0])), rows, freq, coef, basis.dropped), inner.dtype)
+    block = fair_block(quick_block_size(length, coef.shape[-1] + 1, True), len(index))
 
-    def fit_block(at: slice) -> None:
-        columns = fill_out(_read(candidates, index[at]), (length, block), 0, kind)
-        holed = columns.dtype.kind == "f" and bool(np.isnan(columns.max()))
-        packed = run_compiled(fit_bordered, (settings, test, holed), base, columns)[: at.stop - at.start]
-        found.store((0, index[at]), *_inference(fit, test, int(basis.kept.sum()), *packed.T))
+    def load(index: np.ndarray, at: slice) -> Array:
+        columns = _read(candidates, index[at])
+        if inner.dtype == np.float32 and settings.intercept and columns.dtype.itemsize >= 4:
+            columns = less_typical_row(columns)[0]
+        return fill_out(columns, (length, block), 0, _kernel_type(columns, inner.dtype))
 
-    run_blocks(fit_block, spans(len(index), block), "screening")
+    def store(index: np.ndarray, at: slice, packed: np.ndarray) -> None:
+        found.store((0, index[at]), *_inference(fit, test, int(basis.kept.sum()), *packed.T.astype(float)))
+
+    def fit_all(index: np.ndarray, holed: bool) -> None:
+        steps, blocks = (partial(load, index), partial(store, index)), spans(len(index), block)
+        run_members(fit_bordered, (inner, test, holed), (base,), *steps, blocks, inner.dtype, "screening")
+
+    def has_holes(index: np.ndarray) -> bool:
+        return any(np.isnan(_read(candidates, index[at]).max()) for at in spans(len(index), block))
+
+    # The kernel for complete columns is the quicker, and leaves the others waiting.
+    holed = has_holes(index[:block])
+    fit_all(index, holed)
+    if not holed and has_holes(_waiting(found)):
+        fit_all(_waiting(found), True)
 
 
 def _inference(

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.engine.blocks import block_elements, host_arithmetic, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
+from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.resampling.bootstrap import resample
 from jaxstat.resampling.request import Request

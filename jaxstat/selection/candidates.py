@@ -1,16 +1,10 @@
 """What a search asks of its models: fits of sets of terms, a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TypeVar
 
-import jax
 import numpy as np
 
-from jaxstat.backend import Array
 from jaxstat.selection.space import Fits, Space
-
-T = TypeVar("T")
 
 
 class Candidates(ABC):
@@ -40,11 +34,3 @@ class Candidates(ABC):
         changed = sets[member]
         changed[np.arange(len(term)), term] ^= True
         return changed
-
-
-def take(batch: T, index: Array) -> T:
-    return jax.tree.map(lambda field: field[index], batch)
-
-
-def join(batches: Sequence[T]) -> T:
-    return batches[0] if len(batches) == 1 else jax.tree.map(lambda *fields: np.concatenate(fields), *batches)

@@ -7,9 +7,10 @@ from itertools import chain, combinations, islice
 
 import numpy as np
 
-from jaxstat.engine.blocks import PROGRESS_DELAY, block_elements, run_blocks
+from jaxstat.backend import join
+from jaxstat.engine.blocks import PROGRESS_DELAY, run_blocks
+from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError
-from jaxstat.selection.candidates import join
 from jaxstat.selection.leaders import Leaders
 from jaxstat.selection.tree import Tree
 

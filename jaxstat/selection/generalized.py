@@ -1,24 +1,24 @@
 """GLM candidates: masked fits on the common path, and the careful path for those that it cannot certify."""
 
-from functools import partial
-
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled
-from jaxstat.engine.blocks import block_elements, core_count, floor_power, padded_length, run_blocks, spans
+from jaxstat.backend import Array, take
+from jaxstat.engine.blocks import padded_length, run_blocks, spans
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.designs import Shared, Stacked
+from jaxstat.engine.devices import lanes, replicate, run_members
 from jaxstat.engine.kernels import host_block_size, quick_block_size
 from jaxstat.engine.likelihood import Likelihood
 from jaxstat.engine.masked import Common, fit_masked, longest_row
-from jaxstat.engine.packing import fill_out, to_device
+from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.packing import fill_out
 from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows, unfitted
 from jaxstat.engine.sources import InMemory
 from jaxstat.engine.starts import default_start
 from jaxstat.engine.triangle import Standardized, Triangle
 from jaxstat.errors import Status
 from jaxstat.results.rows import Block, at_estimate
-from jaxstat.selection.candidates import Candidates, take
+from jaxstat.selection.candidates import Candidates
 from jaxstat.selection.space import Fits, Space
 
 _COMPILE_FROM = 1 << 19
@@ -33,7 +33,7 @@ class Workbench:
         self.compiled = fits * n >= _COMPILE_FROM
         self.length = padded_length(max(n, 8), 16) if self.compiled else n
         largest = max(quick_block_size(self.length, p, True), floor_power(min(8, 128 * block_elements() // n)))
-        self.block = min(largest, max(-(-batch // core_count()), 4)) if self.compiled else 2 * largest
+        self.block = min(largest, max(-(-batch // lanes()), 4)) if self.compiled else 2 * largest
 
         def padded(values: Array, filler: float) -> Array:
             return None if values is None else fill_out(values, (len(values), self.length), filler, settings.dtype)
@@ -45,7 +45,7 @@ class Workbench:
         # A table of products pays for itself only if it is small or many Hessians are formed.
         tabulate = fits > p * p or n * p * p < 1 << 19
         self.common = Common(Shared.of(columns) if tabulate else Shared(columns, None), rows, longest_row(columns))
-        self.common = to_device(self.common) if self.compiled else self.common
+        self.common = replicate(self.common, settings.dtype) if self.compiled else self.common
 
         self.cold = np.zeros((1, p), settings.dtype)
         if settings.intercept and settings.family.is_concave:
@@ -104,15 +104,17 @@ class GeneralizedCandidates(Candidates):
             order = np.argsort(~mask, 1, kind="stable")[:, :width]
             mask, block = np.take_along_axis(mask, order, 1), 4 * quick_block_size(bench.length, width, False)
 
-        def fit(at: slice) -> np.ndarray:
+        def load(at: slice) -> tuple[Array, ...]:
             index = np.arange(at.start, at.stop)
             index = np.resize(index, block) if bench.compiled else index
             freq = self._freq[owner[index] if len(self.freq) > 1 else [0]]
-            own = (None if order is None else order[index], mask[index], start[index] if own_start else start, freq)
-            run = partial(run_compiled, fit_masked) if bench.compiled else fit_masked
-            return run(bench.static, bench.common, *own)[: at.stop - at.start]
+            return None if order is None else order[index], mask[index], start[index] if own_start else start, freq
 
-        packed = np.concatenate(run_blocks(fit, spans(count, block), "fitting"))
+        dtype, blocks = self.space.settings.dtype, spans(count, block)
+        packed = np.empty((count, 2 * mask.shape[1] + 3), dtype)
+        run_members(
+            fit_masked, bench.static, (bench.common,), load, packed.__setitem__, blocks, dtype, compiled=bench.compiled
+        )
         spread = np.zeros((2, count, p), packed.dtype)
         for whole, part in zip(spread, np.split(packed[:, :-3], 2, axis=1), strict=True):
             whole[slice(None) if order is None else (np.arange(count)[:, None], order)] = part

@@ -4,10 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxstat.backend import join, take
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.triangle import Standardized, Triangle
 from jaxstat.errors import Status
-from jaxstat.selection.candidates import Candidates, join, take
+from jaxstat.selection.candidates import Candidates
 from jaxstat.selection.space import Fits, Space
 
 _EPS = float(np.finfo(np.float64).eps)

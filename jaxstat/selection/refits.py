@@ -4,10 +4,11 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.batch import Members, fit_batch
-from jaxstat.engine.blocks import block_elements, floor_power, run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.bordered import score_step
 from jaxstat.engine.careful import careful_likelihood, prepare
 from jaxstat.engine.linalg import vecmat
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail

@@ -11,9 +11,10 @@ from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import Seal, as_numbers, is_pandas, retain
 from jaxstat.data.inputs import open_frame
 from jaxstat.engine.blocks import host_arithmetic
+from jaxstat.engine.hosts import across_hosts
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError, FitWarning, check_choice
-from jaxstat.results.base import DEVICE, TRACED, Deferred, Result, derived, to_device
+from jaxstat.results.base import TRACED, Deferred, Result, derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.tables import Summary, number, status_counts
 from jaxstat.selection.additions import add_each
@@ -35,17 +36,18 @@ def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
     """
     check_choice("test", test, _TITLES)
     _check_fit(fit, test)
-    on_device, fit = fit._place == DEVICE, fit._on_host
+    form, fit = fit._form, fit._on_host
     columns, names = _read_candidates(candidates, fit)
     estimates = None
     if test == "score" and not fit._static.settings.family.is_least_squares:
         kept, seal = retain(Problem(columns, None))
         estimates = Deferred(partial(_estimates, fit, kept, seal))
-    found = _findings(fit, columns, test)
+    with form.working(), across_hosts(fit._held_data, fit.coef, fit.se, columns, test):
+        found = _findings(fit, columns, test)
     if found[-1].any():
         warnings.warn(f"not every candidate fitted cleanly: {status_counts(found[-1])}. See .status", FitWarning, 2)
     result = Screen(Screening(test, names, fit._member_labels, fit._title(), estimates), found)
-    return to_device(result) if on_device else result
+    return form.deliver(result)
 
 
 def _check_fit(fit: Any, test: str) -> None:
@@ -66,7 +68,7 @@ def _read_candidates(candidates: Any, fit: Fit) -> tuple[np.ndarray, tuple[str, 
     names: tuple[str, ...] | None
     frame = open_frame(candidates)
     if frame is None:
-        columns = as_numbers(candidates, "candidates")
+        columns = as_numbers(candidates, "candidates", True)
         names = (str(candidates.name),) if getattr(candidates, "name", None) else None
     else:
         # One block of plain numbers is read where it lies.
@@ -122,12 +124,12 @@ class Screen(Result):
     def se(self) -> Array:
         return self._arrays[1] if self._static.estimates is None else self._static.estimates.value[1]
 
-    @property
+    @derived
     def stat(self) -> Array:
         """z or t for Wald tests, else chi-squared on one degree of freedom."""
         return self._arrays[2]
 
-    @property
+    @derived
     def pvalue(self) -> Array:
         return self._arrays[3]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced
 from jaxstat.data.faults import raise_first_fault
+from jaxstat.engine.hosts import fetch
 from jaxstat.engine.problem import Problem, Rows, Settings, clean_rows, design_row_sizes
 from jaxstat.errors import DataError
 from jaxstat.models.fitting import fit_model
-from jaxstat.models.options import read_dtype
 from jaxstat.models.regression import Request
 from jaxstat.results.fit import Fit
 from jaxstat.results.generalized import GLMFit
@@ -51,6 +51,7 @@ class Space:
         from jaxstat.data.terms import read_terms
 
         settings, inputs = request.settings, request.inputs
+        inputs = inputs._replace(problem=fetch(inputs.problem))
         problem = inputs.problem._replace(parameters=request.members.get("parameters"))
         if is_traced(*problem) or problem.size is not None:
             raise DataError("a search takes one data set with one response, outside jit, vmap and grad")
@@ -59,9 +60,8 @@ class Space:
         with np.errstate(all="ignore"):
             used = clean_rows(problem.astype(np.dtype(float)), settings.family, design_row_sizes(X))[0].weight > 0
         problem = problem._replace(X=X).for_engine().rows(np.flatnonzero(used)).astype(np.dtype(float))
-        if settings.dtype != read_dtype(None) and not settings.family.is_custom:
-            # Scores are small differences of large sums, so they are found in the best precision that is at hand.
-            settings = settings._replace(dtype=read_dtype(None), tol=min(settings.tol, 1e-8))
+        # Scores are small differences of large sums, which single precision would lose.
+        settings = settings.widened()._replace(single=False)
         return cls(settings._replace(expected=False), problem, terms, terms.read_keep(keep))
 
     @cached_property
@@ -79,5 +79,8 @@ class Space:
 def fit_terms(request: Request, chosen: np.ndarray, linear: bool) -> Fit:
     from jaxstat.data.terms import with_terms
 
-    inputs, kind = with_terms(request.inputs, chosen), LinearFit if linear else GLMFit
+    inputs, kind = (
+        with_terms(request.inputs._replace(problem=fetch(request.inputs.problem)), chosen),
+        LinearFit if linear else GLMFit,
+    )
     return fit_model(kind, request.settings, inputs, request.sandwich, **request.members)

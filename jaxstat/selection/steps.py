@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.selection.candidates import Candidates, take
+from jaxstat.backend import take
+from jaxstat.selection.candidates import Candidates
 from jaxstat.selection.criteria import Criterion
 from jaxstat.selection.space import Fits
 

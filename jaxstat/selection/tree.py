@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstat.selection.candidates import join, take
+from jaxstat.backend import join, take
 from jaxstat.selection.leaders import Leaders
 from jaxstat.selection.space import Fits
 from jaxstat.selection.sums import SumBounds

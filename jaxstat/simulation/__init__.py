@@ -1,0 +1,1 @@
+"""Monte Carlo studies: data are generated and fitted in one compiled program."""
