@@ -19,6 +19,7 @@ bench: .venv/bench
 
 figures: .venv/test
 	cd docs/figures && ../../$(BIN)/python ../draw_figures.py
+	$(BIN)/python examples/coverage.py 16000 docs/figures/coverage.png
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

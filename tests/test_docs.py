@@ -20,7 +20,15 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), scope)
     assert scope["js"] is js
     for figure in re.findall(r"\]\(figures/(.*?)\)", page.read_text("utf-8")):
-        assert (tmp_path / figure).exists() and (page.parent / "figures" / figure).exists()
+        assert (page.parent / "figures" / figure).exists()
+        assert (tmp_path / figure).exists() or (ROOT / "examples" / figure).with_suffix(".py").exists()
+
+
+def test_the_coverage_example():
+    example = runpy.run_path(str(ROOT / "examples" / "coverage.py"))
+    study = example["run"](256, [20])
+    assert study.select("Wald", slope=3.0).n_used[1] < 230 and not study.select("Firth").status.any()
+    assert len(example["draw"](study).axes) == 2
 
 
 def test_the_demo(capsys):

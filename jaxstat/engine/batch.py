@@ -161,7 +161,9 @@ def _quick_kernel(static: tuple[Settings, int, bool], own: Problem, common: Prob
 def _fit_by_moments(settings: Settings, members: Members, first: Problem, results: Results) -> None:
     n, p, inner = len(first.y), results.solution.coef.shape[-1], settings.for_kernels()
     length = padded_length(max(n, 8), 16)
-    block = fair_block(2 * quick_block_size(length, p, True), members.size)
+    block = fair_block(
+        max(2 * quick_block_size(length, p, True), floor_power(min(64, 64 * kernel_elements() // length))), members.size
+    )
     pilot, centre = Pilot.of(settings, first, length)
     if not pilot.basis.kept.all():
         results.store_gaps(slice(None), pilot.basis.gaps)

@@ -12,8 +12,11 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jaxstat.backend import Array
 from jaxstat.engine.memory import core_count, floor_power
 
 if TYPE_CHECKING:
@@ -66,6 +69,23 @@ def sum_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, merge: C
     """The total of `work` over the blocks, of which few are held at once."""
     runs = spans(len(blocks), -(-len(blocks) // (4 * core_count())))
     return reduce(merge, run_blocks(lambda run: reduce(merge, map(work, blocks[run])), runs, label))
+
+
+def sum_tiles(part: Callable[[Callable[..., Array], Array], R], n: int, length: int) -> R:
+    """Traced: the total of `part(cut, fresh)` over tiles of `n` rows. `cut(array, axis)` takes a tile's rows.
+
+    The last tile overlaps the one before it, and `fresh` is false in the rows that they share.
+    """
+    if n <= length:
+        return part(lambda array, axis=-1: array, True)
+
+    def of_tile(index: Array) -> R:
+        start = jnp.minimum(index * length, n - length)
+        fresh = True if n % length == 0 else start + jnp.arange(length) >= index * length
+        return part(lambda array, axis=-1: lax.dynamic_slice_in_dim(array, start, length, axis), fresh)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, 0))
+    return lax.scan(lambda total, index: (add(total, of_tile(index)), None), zeros, jnp.arange(-(-n // length)))[0]
 
 
 def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str, count: int) -> list[R]:

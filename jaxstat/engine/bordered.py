@@ -12,7 +12,7 @@ from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, newton
 from jaxstat.engine.problem import Rows, Settings
 from jaxstat.engine.quick import column_scale, maximise, quick_policy
-from jaxstat.engine.sources import InMemory
+from jaxstat.engine.sources import InMemory, Tiled
 
 
 class Base(NamedTuple):
@@ -71,7 +71,7 @@ def fit_bordered(static: tuple[Settings, str, bool], columns: Array, base: Base)
     else:
         drift = jnp.sqrt((step * step).sum(-1))
         guess = Guess(curvature, drift, jnp.minimum(drift / 2, 0.2))
-        fit = maximise(source, settings, policy, point, guess=guess)
+        fit = maximise(Tiled(*source), settings, policy, point, guess=guess)
         point, pearson, found = fit.coef, fit.pearson, found & fit.certified
         if settings.dtype == jnp.float32:
             found = found & is_resolved(point, fit.root, pearson, used, settings)

@@ -1,14 +1,21 @@
 """Ways to hold a design. Each forms the same three things for a block of `B` members; the solver sees nothing else."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, aligned_empty, namespace
+from jaxstat.engine.blocks import spans, sum_tiles
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.linalg import is_long, long_product
-from jaxstat.engine.memory import block_elements
+
+
+def tiled_from() -> int:
+    """With more rows than this, a block of members on one design does not stay in the cache."""
+    return kernel_elements() // 8
 
 
 class Design(Protocol):
@@ -55,8 +62,13 @@ class Shared(NamedTuple):
     @classmethod
     def of(cls, columns: Array) -> "Shared":
         p, n = columns.shape
-        if n * p * (p + 1) // 2 * columns.dtype.itemsize > max(2048 * block_elements(), 64 * kernel_elements()):
+        if n > tiled_from() or n * p * (p + 1) // 2 > 32 * kernel_elements():
             return cls(columns, None)
+        return cls.tabulated(columns)
+
+    @classmethod
+    def tabulated(cls, columns: Array) -> "Shared":
+        p, n = columns.shape
         if not isinstance(columns, np.ndarray):
             first, second = np.triu_indices(p)
             return cls(columns, columns[first] * columns[second])
@@ -74,20 +86,28 @@ class Shared(NamedTuple):
         return lax.optimization_barrier(lax.dot_general(self.columns, slope, (((1,), (1,)), ((), ())))).T
 
     def information(self, curvature: Array) -> Array:
-        on_host = namespace(self.columns, curvature) is np
-        if self.products is None:
-            if on_host:
+        (p, n), xp = self.columns.shape, namespace(self.columns, curvature)
+        if self.products is None and (p > 3 * len(curvature) or len(curvature) < 4):
+            if xp is np:
                 return np.stack([(self.columns * row).dot(self.columns.T) for row in curvature])
-            return lax.map(lambda row: (self.columns * row) @ self.columns.T, curvature)
-        p = len(self.columns)
+            return lax.map(lambda row: (self.columns * row) @ self.columns.T, curvature.astype(self.columns.dtype))
         place = np.zeros((p, p), np.int32)
-        place[np.triu_indices(p)] = np.arange(len(self.products))
+        place[np.triu_indices(p)] = np.arange(p * (p + 1) // 2)
         place = np.maximum(place, place.T)
-        if on_host:
-            return curvature.dot(self.products.T)[:, place]
-        # XLA's product is a third faster with the members last.
-        pairs = lax.dot_general(self.products, curvature, (((1,), (1,)), ((), ())))
-        return lax.optimization_barrier(pairs)[place].transpose(2, 0, 1)
+        # A table too large to keep costs little to form again, a few rows at a time.
+        length = n if self.products is not None else max(kernel_elements() // 256, 64)
+
+        def of_rows(cut: Callable[[Array], Array], fresh: Array = True) -> Array:
+            products = self.products if self.products is not None else Shared.tabulated(cut(self.columns)).products
+            weight = (cut(curvature) if fresh is True else cut(curvature) * fresh).astype(products.dtype)
+            # XLA's product is a third faster with the members last.
+            return products.dot(weight.T) if xp is np else lax.dot_general(products, weight, (((1,), (1,)), ((), ())))
+
+        if xp is np:
+            pairs: Array = sum(of_rows(itemgetter((..., at))) for at in spans(n, 4 * length))
+        else:
+            pairs = lax.optimization_barrier(sum_tiles(of_rows, n, length))
+        return pairs[place].transpose(2, 0, 1)
 
 
 class Masked(NamedTuple):

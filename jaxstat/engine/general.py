@@ -1,5 +1,6 @@
 """Maximum likelihood for any row log-likelihood, on the same Newton solver and implicit rule as the GLMs."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, namespace
+from jaxstat.engine.blocks import sum_tiles
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.implicit import point_tangent, reach, root_tangent
 from jaxstat.engine.linalg import absolute_root, balanced_eigen
@@ -149,18 +151,12 @@ class RowSum(NamedTuple):
 
         weight, n = self.weight.astype(point.dtype), len(self.weight)
         length = max(4 * kernel_elements() // len(point), 256)
-        if n <= length:
-            return of_rows(self.sample, weight)
 
-        def part(index: Array) -> tuple[Array, ...]:
-            # The last block overlaps the one before it, and gives the rows that they share no weight.
-            start = jnp.minimum(index * length, n - length)
-            values, own = jax.tree.map(
-                lambda a: lax.dynamic_slice_in_dim(a, start, length), (self.sample.values, weight)
-            )
-            return of_rows(self.sample._replace(values=values), own * (start + jnp.arange(length) >= index * length))
+        def part(cut: Callable[..., Array], fresh: Array) -> tuple[Array, ...]:
+            values = tuple(cut(field, 0) for field in self.sample.values)
+            return of_rows(self.sample._replace(values=values), cut(weight) * fresh)
 
-        return jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length))))
+        return sum_tiles(part, n, length)
 
     def evaluate(self, point: Array, with_curvature: bool) -> Evaluation:
         (only,) = point

@@ -17,7 +17,8 @@ _CHECKSUM_WIDTH = 1021
 
 
 def is_distributed() -> bool:
-    return jax.distributed.is_initialized() and jax.process_count() > 1
+    """A call inside `jax.default_device` is its own process's alone."""
+    return jax.distributed.is_initialized() and jax.process_count() > 1 and jax.config.jax_default_device is None  # type: ignore[attr-defined]
 
 
 def across_hosts(*job: Any) -> AbstractContextManager:

@@ -18,7 +18,7 @@ def quick_block_size(n: int, p: int, shared_design: bool) -> int:
     budget = kernel_elements()
     count = budget // ((n + p) * p)
     if shared_design:
-        count = max(budget // (n + p * p), min(32, 32 * budget // (n + p * p)))
+        count = max(budget // (n + p * p), min(32, max(8 * budget // (n + p * p), min(128 * budget // (n + p * p), p))))
     return floor_power(count)
 
 

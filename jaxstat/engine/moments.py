@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, namespace
@@ -44,12 +45,15 @@ def fit_moments(settings: Settings, pilot: Pilot, freq: Array) -> Solution:
 
     Members that this cannot certify are `NOT_CONVERGED`.
     """
-    freq, basis = freq.astype(settings.dtype), pilot.basis
+    basis = pilot.basis
     xp, moments = namespace(freq), pilot.table.information(freq)
     information, score, total = moments[:, :-1, :-1], moments[:, :-1, -1], moments[:, -1, -1]
     root, proper = plain_curvature(information, xp.ones_like(basis.shift), basis.dropped, LEAST_SQUARES_DIGITS)
     step = solve_with(root, score)
-    rss, nobs = total - (score * step).sum(-1), freq @ pilot.used
+    rss, nobs = (
+        total - (score * step).sum(-1),
+        jnp.where(pilot.used > 0, freq, 0).sum(-1, dtype=total.dtype if freq.dtype.kind == "f" else np.int32),
+    )
     certified = proper & (rss >= _LEAST_SHARE_LEFT * total)
     fit = Estimates(step, root, None, rss, xp.ones(len(rss), xp.int32), certified)
     status = xp.where(basis.kept.all(), Status.OK, Status.RANK_DEFICIENT)

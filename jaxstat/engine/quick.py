@@ -14,7 +14,7 @@ from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
 from jaxstat.engine.overdispersion import Peak, add_theta
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, clean_rows, design_row_sizes, recentre
-from jaxstat.engine.sources import InMemory, Source
+from jaxstat.engine.sources import InMemory, Source, Tiled
 from jaxstat.engine.starts import default_start, total_value, with_extras
 from jaxstat.errors import Status
 from jaxstat.families import GLMFamily
@@ -75,7 +75,7 @@ def fit_shared(settings: Settings, problem: Problem, shared: SharedDesign, count
     xp = namespace(rows.weight)
     p = basis.shift.shape[-1]
     start = None if problem.start is None else xp.broadcast_to(basis.coordinates(problem.start, 0), (count, p))
-    source = InMemory(shared.design, rows.penalised(basis.transform), xp.ones_like(basis.shift), basis.dropped)
+    source = Tiled(shared.design, rows.penalised(basis.transform), xp.ones_like(basis.shift), basis.dropped)
     policy = quick_policy(settings, p > 12)
     if not settings.covariance and settings.family.is_concave and not settings.family.extra:
         # An old Hessian still proves that the estimate exists, so long as no row's predictor has moved far since.
@@ -154,7 +154,7 @@ class Cheap(NamedTuple):
 
 def _in_single(source: InMemory, design: Design) -> Cheap:
     rest = jax.tree.map(lambda values: values.astype(np.float32), source[1:])
-    return Cheap(InMemory(design, *rest), 3e-7, 1e-3)
+    return Cheap(type(source)(design, *rest), 3e-7, 1e-3)
 
 
 def maximise(

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import add, spans, sum_blocks
-from jaxstat.engine.designs import Design, RowBlock, Shared, to_columns
+from jaxstat.engine.blocks import add, spans, sum_blocks, sum_tiles
+from jaxstat.engine.designs import Design, RowBlock, Shared, tiled_from, to_columns
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.memory import block_elements
 from jaxstat.engine.problem import Rows
@@ -55,6 +54,25 @@ class InMemory(NamedTuple):
         return function(self.design, self.rows)
 
 
+class Tiled(InMemory):
+    """For a traced design that members share: long rows go a tile at a time, which stays in the cache."""
+
+    def total(self, function: Callable[[Design, Rows], T]) -> T:
+        n = self.rows.weight.shape[-1]
+        if n <= tiled_from() or namespace(self.rows.weight) is np:
+            return function(self.design, self.rows)
+
+        def part(cut: Callable[..., Array], fresh: Array) -> T:
+            return function(jax.tree.map(cut, self.design), _tile(self.rows, cut, fresh))
+
+        return sum_tiles(part, n, kernel_elements() // 64)
+
+
+def _tile(rows: Rows, cut: Callable[..., Array], fresh: Array) -> Rows:
+    rows = rows.changed(cut)
+    return rows if fresh is True else rows._replace(weight=jnp.where(fresh, rows.weight, 0))
+
+
 class Streamed(NamedTuple):
     """One member, read from the caller's `X` a block of rows at a time. `X` is never copied whole."""
 
@@ -81,18 +99,11 @@ class Streamed(NamedTuple):
 
             return sum_blocks(lambda at: function(*self._block(at)), spans(n, length), "fitting", merge)
 
-        length = min(n, max(kernel_elements() // max(q, 1), 512))
-        if length == n:
-            return self.pool(function(self._design(self.X, self.rows), self.rows))
+        def part(cut: Callable[..., Array], fresh: Array) -> T:
+            rows = _tile(self.rows, cut, fresh)
+            return function(self._design(cut(self.X, 0), rows), rows)
 
-        def part(index: Array) -> T:
-            # The last block overlaps the one before it, and gives the rows that they share no weight.
-            start = jnp.minimum(index * length, n - length)
-            rows = self.rows.changed(lambda field: lax.dynamic_slice_in_dim(field, start, length, -1))
-            rows = rows._replace(weight=jnp.where(start + jnp.arange(length) >= index * length, rows.weight, 0))
-            return function(self._design(lax.dynamic_slice_in_dim(self.X, start, length), rows), rows)
-
-        return self.pool(jax.tree.map(lambda parts: parts.sum(0), lax.map(part, jnp.arange(-(-n // length)))))
+        return self.pool(sum_tiles(part, n, max(kernel_elements() // max(q, 1), 512)))
 
     def total_weight(self) -> Array:
         if self.read is None:

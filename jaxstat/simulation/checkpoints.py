@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxstat.engine.devices import devices, kernel_elements
-from jaxstat.engine.hosts import from_first_host
+from jaxstat.engine.hosts import from_first_host, is_distributed
 from jaxstat.errors import DataError
 from jaxstat.simulation.outcomes import Outcome
 
@@ -36,6 +36,7 @@ class Checkpoint:
     def __init__(self, path: Any) -> None:
         if not isinstance(path, (str, os.PathLike)):
             raise DataError(f"checkpoint must be a file's path; got {path!r}")
+        self._is_own = not (is_distributed() and jax.process_index())
         self.path, self._due, self._stamp = Path(os.path.realpath(Path(path).expanduser())), 0.0, None
 
     def refuse(self, cause: str) -> DataError:
@@ -47,7 +48,7 @@ class Checkpoint:
         if self.path.is_dir():
             raise DataError(f"the checkpoint '{self.path}' is a folder; give a file's path")
         self._stamp = self._current_stamp()
-        data = from_first_host(b"+" + self.path.read_bytes() if self._stamp and jax.process_index() == 0 else b"")
+        data = from_first_host(b"+" + self.path.read_bytes() if self._stamp and self._is_own else b"")
         if not data:
             return None
         try:
@@ -66,7 +67,7 @@ class Checkpoint:
         return time.monotonic() >= self._due
 
     def write(self, progress: Progress) -> None:
-        if jax.process_index():
+        if not self._is_own:
             return
         began = time.monotonic()
         arrays: dict[str, Any] = {}
