@@ -1,21 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint bench figures
+.PHONY: demo test lint docs bench sweep figures
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest $(PARALLEL)
 
 lint: .venv/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy jaxstat
+	$(BIN)/lint-imports
+
+docs: .venv/docs
+	$(BIN)/mkdocs build
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+sweep: .venv/bench
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 figures: .venv/test
 	cd docs/figures && ../../$(BIN)/python ../draw_figures.py
@@ -28,6 +36,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/test .venv/lint .venv/bench: pyproject.toml | $(BIN)/python
+.venv/test .venv/lint .venv/docs .venv/bench: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$(@F)]'
 	touch $@

@@ -61,18 +61,18 @@ def first_call(call: Call) -> tuple[Any, float, float]:
 
 
 def warm_seconds(call: Call, budget: float = 1.5) -> float:
-    """The median of at least three calls, and of more for as long as `budget` seconds last."""
+    """The median of the calls that fill `budget` seconds, which are three or more unless they are very long."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
+    while sum(times) < budget * (1 if len(times) > 2 else 4):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
 
 
-def measure(workload: Workload) -> dict[str, Any]:
+def measure(workload: Workload, budget: float = 1.5) -> dict[str, Any]:
     answer, first, memory = first_call(workload.ours)
-    result: dict[str, Any] = {"first": first, "memory": memory, "warm": warm_seconds(workload.ours)}
+    result: dict[str, Any] = {"first": first, "memory": memory, "warm": warm_seconds(workload.ours, budget)}
     result.update(peers={}, absent=[])
     for name, prepare in workload.peers.items():
         try:
@@ -85,5 +85,5 @@ def measure(workload: Workload) -> dict[str, Any]:
         if isinstance(theirs, Timed):
             result["peers"][name] = min(theirs.seconds, call().seconds) if theirs.seconds < 5 else theirs.seconds
         else:
-            result["peers"][name] = warm_seconds(call)
+            result["peers"][name] = warm_seconds(call, budget)
     return result

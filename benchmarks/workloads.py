@@ -234,16 +234,16 @@ def formula_large(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     return _formula(rng, size(1_000_000))
 
 
-def _compiled(function: Callable, *arrays: np.ndarray) -> Call:
-    compiled, data = jax.jit(function), jax.device_put(arrays)
-    return lambda: jax.device_get(compiled(*data))
+def compiled(function: Callable, *arrays: np.ndarray) -> Call:
+    call, data = jax.jit(function), jax.device_put(arrays)
+    return lambda: jax.device_get(call(*data))
 
 
 @workload()
 def vmap_responses(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`responses`, through the caller's jit and vmap"""
     X, Y = count_data(rng, size(5000), size(2000), size(10))
-    ours = _compiled(jax.vmap(partial(glm, "poisson"), (None, 0)), X, Y)
+    ours = compiled(jax.vmap(partial(glm, "poisson"), (None, 0)), X, Y)
     return Workload(ours, {"glmax": partial(peers.glmax, "poisson", X, Y)})
 
 
@@ -252,7 +252,7 @@ def vmap_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     """`datasets`, through the caller's jit and vmap"""
     X, Y = logit_data(rng, size(20_000), size(200), size(5))
     return Workload(
-        _compiled(jax.vmap(partial(glm, "binomial")), X, Y), {"glmax": partial(peers.glmax, "binomial", X, Y)}
+        compiled(jax.vmap(partial(glm, "binomial")), X, Y), {"glmax": partial(peers.glmax, "binomial", X, Y)}
     )
 
 
@@ -260,7 +260,7 @@ def vmap_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
 def jit_small(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`small`, inside the caller's jit"""
     X, y = logit_data(rng, size(500), size(5))
-    return Workload(_compiled(partial(glm, "binomial"), X, y), {"glmax": partial(peers.glmax, "binomial", X, y)})
+    return Workload(compiled(partial(glm, "binomial"), X, y), {"glmax": partial(peers.glmax, "binomial", X, y)})
 
 
 @workload()
@@ -268,7 +268,7 @@ def jit_large(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`large`, inside the caller's jit"""
     X, y = logit_data(rng, size(1_000_000), size(50))
     return Workload(
-        _compiled(partial(glm, "binomial"), X, y), {"scikit-learn": partial(peers.sklearn, "binomial", X, y)}
+        compiled(partial(glm, "binomial"), X, y), {"scikit-learn": partial(peers.sklearn, "binomial", X, y)}
     )
 
 

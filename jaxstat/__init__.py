@@ -8,6 +8,7 @@ if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
 from jaxstat import datasets, plot
+from jaxstat.cache import enable_cache
 from jaxstat.comparison.anova import anova
 from jaxstat.comparison.compare import Manova, compare
 from jaxstat.engine.memory import set_memory_budget
@@ -88,6 +89,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "datasets",
+    "enable_cache",
     "equicorrelation_test",
     "glm",
     "hclust",

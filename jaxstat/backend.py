@@ -115,10 +115,13 @@ def host_device() -> Any:
         return jax.local_devices()[0]
 
 
+def is_64_bit() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
 def allowing(dtype: Any) -> AbstractContextManager:
     """The host works in double precision even where 64-bit mode is off."""
-    is_off = not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    return jax.enable_x64(True) if is_off and dtype == np.float64 else nullcontext()
+    return jax.enable_x64(True) if not is_64_bit() and dtype == np.float64 else nullcontext()
 
 
 @contextmanager

@@ -31,6 +31,11 @@ def test_the_coverage_example():
     assert len(example["draw"](study).axes) == 2
 
 
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"::: jaxstat\.(\w+)", (ROOT / "docs" / "reference.md").read_text("utf-8"))
+    assert sorted(listed) == sorted([*js.__all__, "sklearn"])
+
+
 def test_the_demo(capsys):
     demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
     output = capsys.readouterr().out

@@ -1,5 +1,6 @@
 """How a frame becomes a design, learnt from the fit's data and applied again to new rows."""
 
+import pickle
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,14 +25,17 @@ from jaxstat.errors import DataError
 
 
 class Scope(dict):
-    """What a formula takes from its caller. Modules are stored by name."""
+    """What a formula takes from its caller. Modules are stored by name, and lambdas by value."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
         modules = {key: value.__name__ for key, value in self.items() if isinstance(value, ModuleType)}
-        return _restore_scope, ({key: value for key, value in self.items() if key not in modules}, modules)
+        return _restore_scope, (cloudpickle.dumps({key: self[key] for key in self.keys() - modules}), modules)
 
 
-def _restore_scope(values: dict[str, Any], modules: dict[str, str]) -> Scope:
+def _restore_scope(values: Any, modules: dict[str, str]) -> Scope:
+    values = pickle.loads(values) if isinstance(values, bytes) else values
     return Scope(values | {key: import_module(name) for key, name in modules.items()})
 
 

@@ -1,6 +1,5 @@
 """What the engine asks of any family: a row's log-likelihood in its predictor, and autodiff for the rest."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -60,8 +59,8 @@ class RowFamily(ABC):
         parameters = tuple(values[..., i, None] for values in vectors for i in range(values.shape[-1]))
         if not parameters:
             return self
-        bound = copy.copy(self)
-        bound.parameters = parameters
+        bound = object.__new__(type(self))
+        bound.__dict__.update(self.__dict__, parameters=parameters)
         return bound
 
     @abstractmethod
@@ -111,7 +110,7 @@ class RowFamily(ABC):
         return rowwise(_derivatives, (self.unbound, order), eta, y, *self.parameters)
 
     def mean_derivatives(self, eta: Array) -> tuple[Array, ...]:
-        """The mean, and its first two derivatives in `eta`."""
+        """The mean and its first two derivatives in `eta`; then, for each extra, the first two's derivatives in it."""
         return rowwise(_mean_derivatives, self.unbound, eta, *self.parameters)
 
     def terms(self, eta: Array, y: Array, with_value: bool = True, with_bends: bool = True) -> RowTerms:
@@ -149,7 +148,8 @@ def _derivatives(request: tuple[RowFamily, int], *at: Array) -> tuple[Array, ...
 
 
 def _mean_derivatives(family: RowFamily, *at: Array) -> tuple[Array, ...]:
-    return tuple(_successive(family.mean_function, 2, *at))
+    in_extras = (_partial(family.mean_function, position) for position in range(len(at) - len(family.extra), len(at)))
+    return (*_successive(family.mean_function, 2, *at), *(term for f in in_extras for term in _successive(f, 1, *at)))
 
 
 def _terms(request: tuple[RowFamily, bool, bool], *at: Array) -> tuple[Array, ...]:

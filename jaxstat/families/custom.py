@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,6 +56,9 @@ class CustomFamily(RowFamily):
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CustomFamily, (self.programs, dict(zip(self.extra, self.starts, strict=True)))
 
     def __repr__(self) -> str:
         return repr(self._key)
@@ -125,6 +129,15 @@ def _call(request: tuple[CustomFamily, str], eta: Array, *parameters: Array) -> 
     return (request[0].call(request[1], (eta,), parameters),)
 
 
+def _with_extras(function: Callable[..., Array], names: tuple[str, ...], *values: Array) -> Array:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _from_seed(draw: Callable[..., Array], high: Array, low: Array, *rest: Array, **extra: Array) -> Array:
+    return draw(jax.random.wrap_key_data(jnp.stack([high, low]), impl="threefry2x32"), *rest, **extra)
+
+
 def stage_family(family: Family, dtype: np.dtype) -> tuple[CustomFamily, Array]:
     """The family for the engine, and the traced values that its functions close over, as a vector or None."""
     try:
@@ -135,9 +148,7 @@ def stage_family(family: Family, dtype: np.dtype) -> tuple[CustomFamily, Array]:
         raise DataError("the start values in extra must be finite")
 
     def staged(name: str, function: Any, *arguments: Any) -> tuple[Staged, list[Array]]:
-        def positional(*values: Array) -> Array:
-            return function(*values[: len(arguments)], **dict(zip(starts, values[len(arguments) :], strict=True)))
-
+        positional = partial(_with_extras, function, tuple(starts))
         return stage(name, positional, *arguments, *[arguments[-1]] * len(starts))
 
     number, single = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((), np.float32)
@@ -148,12 +159,7 @@ def stage_family(family: Family, dtype: np.dtype) -> tuple[CustomFamily, Array]:
         if function is not None:
             parts[name] = staged(name, function, number)
     if family.sample is not None:
-        draw = family.sample
-
-        def from_seed(high: Array, low: Array, *rest: Array, **extra: Array) -> Array:
-            return draw(jax.random.wrap_key_data(jnp.stack([high, low]), impl="threefry2x32"), *rest, **extra)
-
         word = jax.ShapeDtypeStruct((), np.uint32)
-        parts["sample"] = staged("sample", from_seed, word, word, number)
+        parts["sample"] = staged("sample", partial(_from_seed, family.sample), word, word, number)
     captured = flatten_captured([values for _, values in parts.values()], dtype)
     return CustomFamily({name: program for name, (program, _) in parts.items()}, starts), captured

@@ -63,11 +63,6 @@ class GLMFamily(RowFamily):
     def __repr__(self) -> str:
         return f"{self.name}({', '.join((self.link.name, *self.extra))})"
 
-    def __copy__(self) -> "GLMFamily":
-        twin = object.__new__(GLMFamily)
-        twin.__dict__.update(self.__dict__)
-        return twin
-
     @property
     def needs_value(self) -> bool:
         return not self.is_concave

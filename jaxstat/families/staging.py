@@ -4,6 +4,7 @@ Keying compiled code on the function itself would compile again for every new la
 variable that it reads has changed.
 """
 
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced
+from jaxstat.backend import Array, is_64_bit, is_traced
 from jaxstat.errors import DataError
 from jaxstat.families.fingerprints import fingerprint
 
@@ -19,8 +20,8 @@ from jaxstat.families.fingerprints import fingerprint
 class Staged:
     """Call it with the traced values that the function closed over, and then the function's own arguments."""
 
-    def __init__(self, jaxpr: Any, constants: list[np.ndarray | None], types: list[jax.ShapeDtypeStruct]) -> None:
-        self.jaxpr, self.constants, self.captured_types = jaxpr, constants, types
+    def __init__(self, jaxpr: Any, constants: list[Array], types: list[jax.ShapeDtypeStruct], recipe: tuple) -> None:
+        self.jaxpr, self.constants, self.captured_types, self._recipe = jaxpr, constants, types, recipe
         self._key = fingerprint(jaxpr, constants)
         self._hash = hash(self._key)
 
@@ -34,7 +35,13 @@ class Staged:
         return f"<program {self._key.digest}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError("a fit of your own likelihood cannot be pickled; keep its table() or its arrays")
+        """A program cannot be stored, so its function is, and is traced again."""
+        import cloudpickle
+
+        stored = cloudpickle.dumps(self._recipe)
+        if _restage(stored)._key.digest != self._key.digest:
+            raise pickle.PicklingError(f"a variable that {self._recipe[0]} reads has changed since the fit; fit again")
+        return _restage, (stored,)
 
     def __deepcopy__(self, memo: dict) -> "Staged":
         return self
@@ -50,8 +57,14 @@ class Staged:
         return [constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves)]
 
 
-def stage(name: str, function: Callable[..., Any], *arguments: Any) -> tuple[Staged, list[Array]]:
-    """Trace a function that returns one number. Also returns the caller's tracers that it closes over."""
+def _restage(stored: bytes) -> Staged:
+    name, function, structure, types, is_wide = pickle.loads(stored)
+    with jax.enable_x64(is_wide):
+        return stage(name, function, *structure.unflatten(jax.ShapeDtypeStruct(*kind) for kind in types))[0]
+
+
+def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool = True) -> tuple[Staged, list[Array]]:
+    """Trace a function that returns one array. Also returns the caller's tracers that it closes over."""
     try:
         traced, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -59,13 +72,15 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any) -> tuple[Sta
             f"{name} cannot be traced by JAX. Write it with jax.numpy, not NumPy, SciPy or math, and with jnp.where in "
             f"place of `if`. {str(error).splitlines()[0]}"
         ) from error
-    if getattr(shape, "shape", None) != ():
+    if scalar and getattr(shape, "shape", None) != ():
         found = f"shape {shape.shape}" if hasattr(shape, "shape") else type(shape).__name__
         raise DataError(f"{name} must return one number for one row, but returns {found}")
     captured = [value for value in traced.consts if is_traced(value)]
     constants = [None if is_traced(value) else np.array(value) for value in traced.consts]
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in captured]
-    return Staged(traced.jaxpr, constants, types), captured
+    leaves, structure = jax.tree.flatten(arguments)
+    recipe = (name, function, structure, [(a.shape, a.dtype) for a in leaves], is_64_bit())
+    return Staged(traced.jaxpr, constants, types, recipe), captured
 
 
 def flatten_captured(captured: list[list[Array]], dtype: np.dtype) -> Array:

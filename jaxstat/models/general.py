@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -75,6 +76,8 @@ def mle(
         found = found if is_traced(found.status) else jax.device_get(found)
         if not is_traced(found.status) and found.status == Status.INVALID and dtype == np.float64:
             _raise_fault(spec, fetch(sample), start)
+        # What follows a fit starts at its maximum, and needs no other optimizer.
+        spec = spec._replace(optimizer="newton", max_iter=200)
         return MLEFit(Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot())), (found, sample))
 
     fit = fit_in(dtype)
@@ -111,14 +114,16 @@ def _stage_and_maximise(
     early = None
     if repeated and call == last_call and len(sample.values[0]) * start.size <= _SMALL_SEARCH:
         early = maximise(last, sample, start)
-    program, captured = stage(
-        "loglik", lambda params, row: loglik(layout.unravel(params), structure.unflatten(row)), flat, row
-    )
+    program, captured = stage("loglik", partial(_of_flat, loglik, layout, structure), flat, row)
     spec, sample = draft._replace(loglik=program), sample._replace(captured=tuple(captured))
     same = spec == last
     found = early if same and early is not None else maximise(spec, sample, start)
     _latest[0] = (call, spec, same and not captured and not is_traced(found.status))
     return spec, sample, found
+
+
+def _of_flat(loglik: Callable[[Any, Any], Array], layout: Layout, structure: Any, params: Array, row: tuple) -> Array:
+    return loglik(layout.unravel(params), structure.unflatten(row))
 
 
 def _raise_fault(spec: Specification, sample: Sample, start: Array) -> None:

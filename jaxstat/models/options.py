@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import is_traced
+from jaxstat.backend import is_64_bit, is_traced
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.sandwich import SANDWICHES
 from jaxstat.results.base import Form
@@ -18,7 +18,7 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def read_dtype(dtype: Any) -> np.dtype:
-    double = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    double = is_64_bit()
     if dtype is None:
         return _DOUBLE if double else _SINGLE
     if str(getattr(dtype, "__name__", dtype)) not in ("float64", "float32", "float"):
@@ -38,7 +38,7 @@ def read_precision(dtype: Any, *inputs: Any) -> tuple[np.dtype, Form]:
 def can_widen(*inputs: Any) -> bool:
     """Inside a trace, only data that come in double precision bring any into a single-precision program."""
     leaves = jax.tree.leaves(inputs)
-    is_double = read_dtype(None) == _DOUBLE and any(getattr(leaf, "dtype", None) == _DOUBLE for leaf in leaves)
+    is_double = is_64_bit() and any(getattr(leaf, "dtype", None) == _DOUBLE for leaf in leaves)
     return is_double or not is_traced(*leaves)
 
 

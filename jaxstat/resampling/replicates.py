@@ -80,7 +80,6 @@ def fit_regressions(fit: Fit, scheme: Scheme, numbers: np.ndarray, whole_fits: b
 
 def fit_likelihoods(fit: ModelFit, scheme: Scheme, numbers: np.ndarray) -> Maximum:
     spec, found, sample = fit._static.spec, fit._solution, scheme.compact()
-    spec = spec._replace(optimizer="newton", max_iter=200)
     # From an edge the slope is too slight to lead a replicate inward.
     start = np.where(found.edge != 0, 3 * found.edge, found.point)
     size = len(sample.values[0]) * len(start)

@@ -17,19 +17,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Resampling:
+class Draws:
     kind: str
     seed: Any
     names: tuple[str, ...]
     counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray] | None
     """What draws the frequencies of the rows in use, and a mask of those rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling(Draws):
     acceleration: Deferred
     pivots: Deferred | None
 
 
 class Replicates(Result):
-    """Its static part has `kind`, `seed`, `names` and `counts`, as `Resampling` does."""
-
+    _static: Draws
     _arrays: tuple[Array, Array, Array]
 
     @derived

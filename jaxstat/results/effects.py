@@ -1,15 +1,11 @@
 """Average marginal effects of a regression, with the Jacobian that gives their errors."""
 
-from contextlib import nullcontext
-from functools import partial
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, as_host, namespace
+from jaxstat.backend import Array, namespace
 from jaxstat.engine.predictor import product
-from jaxstat.engine.problem import Settings, recentre
+from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import Block, at_estimate, finite_part
@@ -28,25 +24,34 @@ def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
     at = at_estimate(Block(data, solution, ()), settings)
     share = xp.where(at.used, 1.0 if data.freq is None else data.freq, 0).astype(settings.dtype)
     share = share / xp.maximum(share.sum(-1, keepdims=True), np.finfo(settings.dtype).tiny)
-    coef, zero = recentre(solution.coef, -solution.shift), xp.zeros((*solution.coef.shape[:-1], 0), settings.dtype)
-    point = xp.concatenate([coef, zero if solution.extra is None else solution.extra], axis=-1)
-    fixed = zero if data.parameters is None else data.parameters
+    coef, first = recentre(solution.coef, -solution.shift), int(settings.intercept)
+
+    def mean_of(values: Array, design: Array, constant: bool) -> Array:
+        """The average of `values` times each column."""
+        weighted = share * values
+        lead = weighted.sum(-1, keepdims=True)[..., :first] * constant
+        return xp.concatenate([lead, (weighted[..., None, :] @ design)[..., 0, :]], -1)
 
     def average(order: int, design: Array, direction: Array = None) -> tuple[Array, Array]:
-        offset = xp.zeros(1, settings.dtype) if at.rows.offset is None else at.rows.offset
-        with as_host(settings.dtype) if xp is np else nullcontext():
-            value, gradient = _average(settings, order, point, fixed, share, offset + 0 * share, design, direction)
-        return (np.asarray(value), np.asarray(gradient)) if xp is np else (value, gradient)
+        """The average mean (order 0) or its slope in the predictor (1), times the predictor's own along `direction`."""
+        eta = product(design, solution.coef, solution.shift, settings.intercept) + (
+            0 if at.rows.offset is None else at.rows.offset
+        )
+        terms = at.family.mean_derivatives(xp.where(share > 0, eta, at.family.harmless_eta))
+        factor = 1 if direction is None else coef[..., first:] @ direction.T
+        gradient = mean_of(terms[order + 1] * factor, design, True)
+        gradient = gradient if direction is None else gradient + mean_of(terms[order], direction, False)
+        extras = ((share * factor * term).sum(-1, keepdims=True) for term in terms[3 + order :: 2])
+        return (share * factor * terms[order]).sum(-1), xp.concatenate([gradient, *extras], -1)
 
     X = finite_part(data.X)[0]
     if coding is None or coding.spec is None:
         columns = [j for j, name in enumerate(fit.names) if name != "Intercept"]
         names[:] = [fit.names[j] for j in columns]
         slope, gradient = average(1, X)
-        unit = np.eye(point.shape[-1], dtype=settings.dtype)[columns]
-        return coef[..., columns] * slope[..., None], unit * slope[..., None, None] + coef[
-            ..., columns, None
-        ] * gradient[..., None, :]
+        unit = np.eye(gradient.shape[-1], dtype=settings.dtype)[columns]
+        slopes = coef[..., columns]
+        return slopes * slope[..., None], unit * slope[..., None, None] + slopes[..., None] * gradient[..., None, :]
 
     from jaxstat.data.effects import design_changes
 
@@ -69,29 +74,3 @@ def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
     names[:] = found
     values, gradients = zip(*found.values(), strict=True)
     return xp.stack(values, axis=-1), xp.stack(gradients, axis=-2)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _average(
-    settings: Settings,
-    order: int,
-    point: Array,
-    fixed: Array,
-    share: Array,
-    offset: Array,
-    design: Array,
-    direction: Array,
-) -> tuple[Array, Array]:
-    """The average mean (order 0) or its slope in the predictor (1), times the predictor's own along `direction`."""
-    p = design.shape[-1] + settings.intercept
-
-    def total(point: Array) -> tuple[Array, Array]:
-        coef, family = point[..., :p], settings.family.given(fixed, point[..., p:])
-        eta = product(design, coef, 0 * coef, settings.intercept) + offset
-        terms = family.mean_derivatives(jnp.where(share > 0, eta, family.harmless_eta))[order]
-        if direction is not None:
-            terms = terms * (coef[..., int(settings.intercept) :] @ direction.T)
-        values = (share * terms).sum(-1)
-        return values.sum(), values
-
-    return jax.grad(total, has_aux=True)(point)[::-1]

@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, as_host, is_traced, namespace
+from jaxstat.backend import Array, allowing, is_traced, namespace, run_compiled
 from jaxstat.data.arrays import as_numbers
 from jaxstat.errors import DataError, is_whole
+from jaxstat.families.staging import Staged, stage
 from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.inference.hypotheses import parse_rows
 from jaxstat.results.base import TRACED, Result, computed, derived
@@ -113,20 +114,24 @@ class Inference(Result):
         estimate = self._estimate
         xp = namespace(estimate.value)
 
-        def flat(coef: Array) -> tuple[Array, Array]:
-            value = jnp.concatenate([jnp.ravel(part) for part in jax.tree.leaves(function(self._argument(coef)))])
-            return (value.astype(coef.dtype),) * 2
+        def flat(coef: Array) -> Array:
+            parts = jax.tree.leaves(function(self._argument(coef)))
+            return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(coef.dtype)
+
+        dtype = estimate.value.dtype
+        with allowing(dtype):
+            program, captured = stage(
+                "the function", flat, jax.ShapeDtypeStruct((len(self.names),), dtype), scalar=False
+            )
 
         def at(point: Array) -> tuple[Array, Array]:
-            with as_host(point.dtype) if xp is np else nullcontext():
-                return jnp.vectorize(jax.jacfwd(flat, has_aux=True), signature="(p)->(m,p),(m)")(point)
+            if xp is np and not captured:
+                both = run_compiled(_with_jacobian, program, point, (), dtype=dtype)
+            else:
+                both = _with_jacobian(program, point, captured)
+            return both[..., 1:], both[..., 0]
 
-        try:
-            jacobian, value = at(estimate.value)
-        except jax.errors.JAXTypeError as error:
-            raise DataError("the function cannot be traced by JAX: write it with jax.numpy") from error
-        if xp is np and not is_traced(value):
-            jacobian, value = np.asarray(jacobian), np.asarray(value)
+        jacobian, value = at(estimate.value)
         xp = namespace(value)
         lost = ~xp.isfinite(value + jacobian.sum(-1))
         if estimate.no_value is not None:
@@ -191,6 +196,14 @@ class Inference(Result):
 
     def _notes(self) -> list[str]:
         return []
+
+
+def _with_jacobian(program: Staged, point: Array, captured: Any) -> Array:
+    def of_member(coef: Array) -> Array:
+        value = program(captured, coef)
+        return jnp.column_stack([value, jax.jacfwd(partial(program, captured))(coef)])
+
+    return jnp.vectorize(of_member, signature="(p)->(m,k)")(point)
 
 
 def _balanced(rows: np.ndarray) -> np.ndarray:

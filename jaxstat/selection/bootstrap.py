@@ -1,9 +1,8 @@
 """A stepwise search, repeated on each resample."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.resampling.bootstrap import resample
 from jaxstat.resampling.request import Request
-from jaxstat.resampling.result import Replicates
+from jaxstat.resampling.result import Draws, Replicates
 from jaxstat.results.base import derived
 from jaxstat.results.tables import Summary, status_counts
 from jaxstat.selection.criteria import prepare
@@ -25,11 +24,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Searches:
-    kind: str
-    seed: Any
-    names: tuple[str, ...]
-    counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
+class Searches(Draws):
+    """Stored results name this class."""
 
 
 @resample.register(Stepwise)
@@ -48,7 +44,7 @@ def _repeat(search: Stepwise, request: Request) -> "SelectionBootstrap":
     length = max(min(16 * block_elements() // ((n + p) * (p + 2)), 256), 8 if n * p < 1 << 20 else 2)
 
     def repeat(at: slice) -> tuple[Array, Array]:
-        walk = Walk(candidates(about.counts[0](np.arange(at.start, max(at.stop, at.start + 2)))), rule)
+        walk = Walk(candidates(draw(np.arange(at.start, max(at.stop, at.start + 2)))), rule)
         for step in walk:
             lost[step.term[step.status >= Status.NOT_CONVERGED]] = True
         return walk.sets[: at.stop - at.start], walk.status[: at.stop - at.start].astype(np.int32)
