@@ -134,7 +134,7 @@ def as_host(dtype: Any) -> Iterator[None]:
 def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any, dtype: Any) -> np.ndarray:
     """Call `function(static, *arrays)` compiled for the host, on concrete arrays, even inside a caller's trace."""
     with allowing(dtype):
-        result = compile_kernel(function, static, arrays, _host_sharding())(*arrays)
+        result = compile_kernel(function, static, arrays, sharding_on(host_device()))(*arrays)
     if hasattr(os, "sched_yield") and threading.current_thread() is threading.main_thread():
         # Waking a thread that slept takes as long as a small fit, so a short wait is spent awake.
         deadline = time.perf_counter() + 5e-4
@@ -144,8 +144,9 @@ def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any,
 
 
 @cache
-def _host_sharding() -> Any:
-    return jax.sharding.SingleDeviceSharding(host_device())
+def sharding_on(device: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.zeros((), np.int8), device).sharding
 
 
 def compile_kernel(function: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...], sharding: Any) -> Any:

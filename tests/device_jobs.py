@@ -34,8 +34,11 @@ G = rng.normal(size=(200, 401))
 fit, line = js.glm(X, Y[0], family="poisson"), js.lm(X, Y[0])
 
 
+FIXED = jax.random.key(5)
+
+
 def generate(key):
-    return jax.random.normal(key, (12, 2))
+    return jax.random.normal(key, (12, 2)) + jax.random.normal(FIXED, (12, 2))
 
 
 def table(result):
@@ -74,6 +77,7 @@ elif int(count) > 1:
     extra["stayed"] = isinstance(spread._arrays[1].X, jax.Array) and spread._arrays[1].X.sharding.num_devices == 4
     extra["homes"] = {device.id for array in (last.coef, last[2].r2, last.confint()) for device in array.devices()}
     extra["spread"], extra["last"] = table(spread), table(last)
+    extra["traced"] = np.asarray(jax.jit(lambda *data: js.pca(*data).variances)(jax.device_put(tall[:-1], rows)))
     extra["screen"] = table(js.screen(line, jax.numpy.asarray(G)))
     extra["pca"] = np.asarray(js.pca(jax.device_put(tall[:-1], rows)).variances)
 else:

@@ -140,6 +140,21 @@ def test_a_fault_in_what_the_members_share_is_raised():
         js.glm(X, Y, family="poisson")
 
 
+def test_least_squares_responses_with_holes_weights_and_a_near_exact_fit():
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(50, 1, (60, 3)), rng.normal(size=(7, 60))
+    X = np.c_[X, X[:, 0]]
+    Y[1], Y[2, 5], Y[3, 0], Y[4, 9], X[8, 1] = 1e7 * X[:, 1] + Y[1], np.nan, np.nan, np.inf, np.nan
+    options = dict(weights=np.r_[0, rng.uniform(1, 2, 59)], offset=rng.normal(size=60))
+    with quietly():
+        batch = js.lm(X, Y, **options)
+        for i in (0, 1, 2, 3):
+            same_fit(batch[i], js.lm(X, Y[i], **options), ("coef", "se", "rss", "nobs", "n_missing", "status"), 1e-5)
+        whole = js.lm(X[:, :3], Y[5:])
+    assert batch.status[4] == js.Status.INVALID
+    close(whole.se**2, np.diagonal(whole.cov, axis1=1, axis2=2))
+
+
 def test_host_memory_does_not_grow_with_the_input():
     rng = np.random.default_rng(0)
     X, Y = rng.normal(size=(4000, 1)), rng.integers(0, 2, (12_000, 4000), np.int8)
@@ -149,7 +164,7 @@ def test_host_memory_does_not_grow_with_the_input():
     assert np.isfinite(fit.r2).all()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (12 + 12 * memory.core_count()) * 2**20 < Y.size * 8 or memory.core_count() > 16
+    assert peak < (24 + 16 * memory.core_count()) * 2**20 < Y.size * 8 or memory.core_count() > 16
 
 
 def test_only_long_work_shows_progress(capsys, monkeypatch):

@@ -62,7 +62,7 @@ def test_four_devices_all_work_and_agree_with_one(one, tmp_path):
     assert extra["stayed"] and extra["homes"] == {3}
     close(extra["spread"], found["tall"])
     close(extra["screen"], found["lm_screen"])
-    close(extra["pca"], one[2]["pca"])
+    close([extra["pca"], extra["traced"]], [one[2]["pca"]] * 2)
     close(extra["last"], one[2]["last"])
 
 
@@ -135,6 +135,7 @@ def test_every_block_kernel_lowers_for_accelerators(monkeypatch):
         ("_quick_kernel", lambda: js.glm(np.stack([X, X]), Y, family="negative_binomial")),
         ("_quick_kernel", lambda: js.bootstrap(fit, 20_000)),
         ("_careful_kernel", lambda: js.glm(X, np.tile(Y, (700, 1)), family="binomial", firth=True)),
+        ("project", lambda: js.lm(X, Y)),
         ("_moments_kernel", lambda: js.bootstrap(line)),
         ("_likelihood_kernel", lambda: js.bootstrap(own)),
         ("_fit_in_band", lambda: js.bootstrap(median, 2100)),
@@ -155,7 +156,7 @@ def test_every_block_kernel_lowers_for_accelerators(monkeypatch):
         wanted = {name}
         with quietly(), pytest.raises(Lowered):
             job()
-    assert len(seen) == 13
+    assert len(seen) == 14
 
 
 def test_an_array_on_a_device_gives_results_there():

@@ -125,3 +125,12 @@ def test_the_best_linear_predictor_is_the_regression():
     for cov, message in ((np.ones((3, 3)), "'x2' is constant, or collinear"), (2 - np.eye(3), "negative variance")):
         with pytest.raises(js.DataError, match=message):
             js.linear_predictor(np.zeros(3), cov)
+
+
+def test_an_infinite_response_counts_only_in_a_row_that_is_used():
+    rng = np.random.default_rng(0)
+    X, Y, weights = rng.normal(size=(30, 2)), rng.normal(size=(30, 2)), np.r_[0, np.ones(29)]
+    Y[0, 1], Y[1], Y[2, 0], X[2, 0] = np.inf, [np.inf, np.nan], -np.inf, np.nan
+    close(js.mlm(X, Y, weights=weights).residual_cov, js.mlm(X[3:], Y[3:]).residual_cov)
+    with pytest.raises(js.DataError, match="'y1' is infinite in row 0"):
+        js.mlm(X, Y)

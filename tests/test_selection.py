@@ -186,7 +186,7 @@ def test_large_searches_are_compiled_once_and_agree_with_single_fits():
         lambda event, _, **about: compilations.append(about.get("fun_name")) if "backend_compile" in event else None
     )
     result = js.stepwise(X, y, family="binomial")
-    assert sum("fit_masked" in name for name in compilations) == 1
+    assert sum("fit_masked" in name or "_on_each" in name for name in compilations) == 1
     chosen = {int(name[1:]) for name in result.selected}
     for row in result.path.query("step == step.max()").itertuples():
         columns = pd.DataFrame(X[:, sorted(chosen ^ {int(row.term[1:])})])

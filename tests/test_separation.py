@@ -127,3 +127,13 @@ def test_firth_maximises_the_penalised_likelihood(family):
 
         close(optimize.minimize(loss, fit.coef[i] + 0.01, method="BFGS", tol=1e-9).x, fit.coef[i], 1e-4, 1e-4)
         close(fit.cov[i], np.linalg.inv(parts(fit.coef[i])[1]), 1e-6)
+
+
+@pytest.mark.parametrize(("n", "p"), [(45, 30), (900, 40)])
+def test_firths_fit_of_a_wide_design_solves_the_modified_score_equations(n, p):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(n, p)), rng.integers(0, 2, n)
+    fit = js.glm(pd.DataFrame(X), y, family="binomial", firth=True)
+    weighted = with_ones(X) * np.sqrt(fit.fitted * (1 - fit.fitted))[:, None]
+    leverage = (np.linalg.qr(weighted)[0] ** 2).sum(1)
+    close(with_ones(X).T @ (y - fit.fitted + leverage * (0.5 - fit.fitted)), 0, atol=1e-6)

@@ -100,7 +100,7 @@ def test_pytrees_of_fits_and_numbers_and_models_of_different_sizes():
         return {"fit": fit, "rejects": fit.pvalue[1:] < 0.05, "sum": fit.contrast("x0 + x1")}
 
     methods = dict(both=both, short=lambda d: js.lm(d[0][:, :1], d[1]), whole=least_squares)
-    study = js.simulate(linear, methods, 64, seed=2, truth={"both": {"rejects": [1, 0.05]}, "whole": BETA})
+    study = js.simulate(linear, methods, 64, seed=2, truth={"both": {"fit": BETA, "rejects": [1, 0.05]}, "whole": BETA})
     whole, tree = study.select("whole"), study.select("both")
     assert tree.names == ["fit.Intercept", "fit.x0", "fit.x1", "rejects[0]", "rejects[1]", "sum.x0 + x1"]
     close(tree.coef[:, 5], whole.coef[:, 1:].sum(1))
@@ -235,6 +235,22 @@ def test_another_studys_checkpoint_is_refused_and_kept(saved, monkeypatch, chang
     with pytest.raises(js.DataError, match=f"{path.name}.* another study.*{cause}"):
         run(**change)
     assert path.read_bytes() == before
+
+
+def test_a_rare_change_of_code_is_seen_under_another_budget(tmp_path):
+    def run(rare):
+        return js.simulate(
+            linear, lambda d: jnp.where(d[1][0] > 99, rare, js.lm(*d).coef), 8, checkpoint=tmp_path / "a"
+        )
+
+    first = run(1.0)
+    js.set_memory_budget(2**24)
+    try:
+        assert (run(1.0).coef == first.coef).all()
+        with pytest.raises(js.DataError, match="code"):
+            run(2.0)
+    finally:
+        js.set_memory_budget(None)
 
 
 def test_a_damaged_checkpoint_is_refused_and_kept(saved, monkeypatch):

@@ -97,6 +97,20 @@ def test_beyond_single_precision_a_trace_gives_a_status_and_the_host_the_answer(
     agrees(fit.coef, fit.se, js.lm(X, y))
 
 
+def test_what_rounding_would_spoil_in_a_batch_is_fitted_again():
+    rng = np.random.default_rng(0)
+    (X, e), counted = (rng.normal(size=(200, 2)), rng.normal(size=200)), 1.0 * (np.arange(200) >= 120)
+    for y, options in [
+        ((1e7 + e) * counted, dict(weights=counted)),
+        (1e-22 * e, {}),
+        (rng.binomial(10**8, 1 / (1 + np.exp(-9 - 0.1 * X[:, 0]))), dict(family="binomial", trials=1e8)),
+        (rng.poisson(1e8, 200), dict(family="poisson", offset=np.log(1e8))),
+        (1 + 1e-6 * e, dict(link="log")),
+    ]:
+        fit = js.glm(X, np.stack([y, y]), dtype="float32", **options)
+        agrees(fit.coef, fit.se, js.glm(X, y, **options))
+
+
 def test_an_exact_fit_of_single_precision_data_is_kept():
     x = np.arange(20, dtype=np.float32)
     fit = traced("gaussian", jnp.asarray(x), 3 * x + 1)

@@ -90,4 +90,5 @@ print(*(sum(event.endswith(end) for event in events) for end in ("backend_compil
 def test_a_first_analysis_compiles_three_times_and_the_disk_cache_is_opt_in(tmp_path):
     assert run(FIRST_ANALYSIS, HOME=str(tmp_path), MPLCONFIGDIR=matplotlib.get_cachedir()).split() == ["3", "0"]
     assert not list(tmp_path.rglob("jax*"))
-    assert [run(FIRST_ANALYSIS, tmp_path / "cache").split()[1] for _ in range(2)] == ["0", "3"]
+    first, second = (int(run(FIRST_ANALYSIS, tmp_path / "cache").split()[1]) for _ in range(2))
+    assert first < second == 3

@@ -23,6 +23,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.child:
         warnings.simplefilter("ignore")
+        sys.setrecursionlimit(20_000)  # For patsy, on a formula of 500 terms.
         name, _, only = args.names[0].partition(":")
         build, shapes = CASES[name]
         for shape in [only] if only else shapes:

@@ -28,7 +28,7 @@ def pca(d):
 def jit_pca(d):
     peer = compiled(lambda X: jax.numpy.linalg.eigh(jax.numpy.cov(X, rowvar=False)), d.X)
     return beside(
-        compiled(lambda X: (js.pca(X).variances, js.pca(X).loadings), d.X),
+        compiled(lambda X: ((found := js.pca(X)).variances, found.loadings), d.X),
         JAX=lambda: peer()[0],
         sklearn=lambda: PCA().fit(d.X).explained_variance_,
     )

@@ -23,7 +23,9 @@ def as_numbers(values: Any, name: str, resident: bool = False) -> Array:
     if type(values) is np.ndarray and values.dtype.kind in "fiub":
         return values
     if is_traced(values):
-        return values
+        # On a mesh of explicit axes, every product over split rows would have to say where its result goes.
+        sharding = jax.typeof(values).sharding
+        return jax.sharding.reshard(values, sharding.update(spec=jax.P())) if any(sharding.spec) else values
     if isinstance(values, jax.Array) and values.dtype.kind != "c":
         values = values.astype(np.float32) if values.dtype.kind == "V" else values
         return _sliceable(values) if resident and stays_on_device(values) else fetch(values)

@@ -279,11 +279,27 @@ def group_column(by: Any, frame: "Frame | None", option: str = "by") -> "Column"
     )
 
 
+def integer_codes(labels: Any) -> tuple[list, np.ndarray] | None:
+    """`group_codes` by counting, for an array of integers that lie close together; else None."""
+    if not (
+        type(labels) is np.ndarray and labels.dtype.kind in "iu" and np.can_cast(labels.dtype, np.intp) and labels.size
+    ):
+        return None
+    least = int(labels.min())
+    if int(labels.max()) - least > max(labels.size, 1 << 16):
+        return None
+    places = labels.astype(np.intp, copy=False) - least
+    present = np.bincount(places.ravel()) > 0
+    return (np.flatnonzero(present) + least).tolist(), places if present.all() else (present.cumsum() - 1)[places]
+
+
 def cluster_codes(cluster: Any, frame: "Frame | None", option: str = "cluster") -> Array:
     """Codes from 0, as floats, with NaN where the label is missing."""
     if is_traced(cluster):
         labels = jax.lax.stop_gradient(cluster)
         return jnp.where(jnp.isnan(labels), jnp.nan, jnp.unique(labels, return_inverse=True, size=len(labels))[1])
+    if (found := integer_codes(cluster)) is not None and cluster.ndim == 1:
+        return found[1].astype(float)
     from jaxstat.data.frames import group_codes
 
     codes = group_codes(group_column(cluster, frame, option))[1]

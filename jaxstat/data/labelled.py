@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import check_rows
-from jaxstat.data.inputs import check_alignment, group_column, open_frame
+from jaxstat.data.inputs import check_alignment, group_column, integer_codes, open_frame
 from jaxstat.data.variables import Variables, read_table
 from jaxstat.errors import DataError
 
@@ -93,23 +93,14 @@ def _codes(labels: Any, classes: Any) -> tuple[tuple, Array]:
 def _distinct(labels: Any) -> tuple[list, np.ndarray]:
     """In sorted order, or in a categorical's own."""
     array = np.asarray(labels) if namespace(labels) is not np else labels
-    if (
-        type(array) is np.ndarray
-        and array.dtype.kind in "iu"
-        and np.can_cast(array.dtype, np.intp)
-        and array.size
-        and int(array.max()) - int(array.min()) < 1 << 16
-    ):
-        places = array.astype(np.intp, copy=False) - int(array.min())
-        present = np.bincount(places.ravel()) > 0
-        return (np.flatnonzero(present) + int(array.min())).tolist(), places if present.all() else (
-            present.cumsum() - 1
-        )[places]
+    if (found := integer_codes(array)) is not None:
+        return found
+
     from jaxstat.data.columns import Column
     from jaxstat.data.frames import group_codes
 
     if isinstance(array, Column):
         return group_codes(array)
     shape = np.shape(array) if np.ndim(array) > 1 else (-1,)
-    found, codes = group_codes(group_column(np.ravel(array) if len(shape) > 1 else array, None, "labels"))
-    return found, codes.reshape(shape)
+    names, codes = group_codes(group_column(np.ravel(array) if len(shape) > 1 else array, None, "labels"))
+    return names, codes.reshape(shape)

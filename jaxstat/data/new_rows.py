@@ -8,6 +8,7 @@ from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import check_rows
 from jaxstat.data.inputs import Labels, check_alignment, design_array, group_column, open_frame, row_option
 from jaxstat.engine.groups import Groups
+from jaxstat.engine.problem import design_row_sizes
 from jaxstat.errors import DataError
 
 
@@ -67,7 +68,11 @@ def read_new_weights(new: Any, given: Any, own: Array, labels: Labels, n: int) -
 
 
 def _refuse_infinite(values: Array, title: Any) -> None:
-    if not is_traced(values) and np.isinf(values).any():
+    if is_traced(values) or values.dtype.kind != "f":
+        return
+    with np.errstate(all="ignore"):
+        suspect = not np.isfinite(design_row_sizes(values)).all()
+    if suspect and np.isinf(values).any():
         *_, row, column = np.argwhere(np.isinf(values))[0]
         raise DataError(f"{title(column)} is infinite in new row {row}")
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import design_array, open_frame
-from jaxstat.engine.linalg import balanced_eigen
+from jaxstat.engine.linalg import inverse_root
 from jaxstat.errors import DataError
 
 if TYPE_CHECKING:
@@ -98,17 +98,20 @@ def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[A
     return _checked(cov, max(1e-6, 100 * rounding)), vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
 
 
+@np.errstate(all="ignore")
 def _checked(cov: Array, slack: float) -> Array:
     """One matrix that is no covariance is an error; a member of a batch, or a traced one, becomes NaN."""
     xp = namespace(cov)
     finite = xp.isfinite(cov).all((-2, -1))
     known = xp.where(finite[..., None, None], cov if xp is np else jax.lax.stop_gradient(cov), 0)
-    scale, values, _ = balanced_eigen(known)
-    balanced, least = known / scale[..., None] / scale[..., None, :], values[..., 0]
+    scale = xp.sqrt(abs(xp.diagonal(known, axis1=-2, axis2=-1)))[..., None]
+    scale = xp.where(scale == 0, 1, scale)
+    balanced, p = known / scale / scale.mT, cov.shape[-1]
+    root = inverse_root((balanced + slack * np.eye(p, dtype=cov.dtype)).reshape(-1, p, p)).reshape(cov.shape)
     faults = {
         "the covariance matrix must be finite": ~finite,
         "the covariance matrix must be symmetric": (abs(balanced - balanced.mT).max((-2, -1)) > slack) & (xp is np),
-        "this is no covariance matrix: it gives some combination a negative variance": least < -slack,
+        "this is no covariance matrix: it gives some combination a negative variance": ~xp.isfinite(root).all((-2, -1)),
     }
     for message, fault in faults.items():
         if xp is np and fault.all():

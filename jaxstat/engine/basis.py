@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxstat.backend import Array, assign, for_loop, namespace
 from jaxstat.engine.designs import Stacked
-from jaxstat.engine.linalg import qr_triangle, vecmat
+from jaxstat.engine.linalg import condition, inverse_root, invert_upper, qr_triangle, vecmat
 from jaxstat.engine.problem import Gaps, recentre
 
 
@@ -31,6 +31,10 @@ class Basis(NamedTuple):
 
     def coefficients(self, coordinates: Array) -> Array:
         return with_tail(lambda head: vecmat(head, self.transform), coordinates, self.shift)
+
+    def uncentred(self) -> "Basis":
+        """For a kernel, which then need not hold large means."""
+        return self._replace(shift=0 * self.shift)
 
     @property
     def dropped(self) -> Array:
@@ -59,9 +63,20 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
         mean = Stacked(centred).score(used / count[:, 0])
         shift = shift + xp.where(np.arange(shift.shape[1]) > 0, mean, 0)
         centred = columns - shift[..., None]
-    centred = centred * used[:, None]
-    basis = basis_of(qr_triangle(centred), shift, count[:, 0, 0], allowed, ridge)
+    centred = centred if xp is np and used.all() and len(centred) == len(used) else centred * used[:, None]
+    basis = _by_products(centred, shift, count) if xp is np and allowed is None and ridge is None else None
+    basis = basis or basis_of(qr_triangle(centred), shift, count[:, 0, 0], allowed, ridge)
     return basis._replace(columns=basis.transform @ centred)
+
+
+def _by_products(centred: np.ndarray, shift: np.ndarray, count: np.ndarray) -> Basis | None:
+    """From a Gram matrix, which is several times quicker, if its conditioning shows that nothing is lost."""
+    gram, eps = centred @ centred.mT / count, float(np.finfo(centred.dtype).eps)
+    spread, root = np.sqrt(np.einsum("bpp->bp", gram)), inverse_root(gram)
+    varies = (spread > eps**0.5 * np.abs(shift) + np.finfo(centred.dtype).tiny ** 0.4).all()
+    if not (varies and (condition(gram, root, spread) < eps**-0.2).all()):
+        return None
+    return Basis(None, shift, root.mT, gram @ root, spread > 0, np.zeros_like(gram), np.zeros_like(shift))
 
 
 def basis_of(triangle: Array, shift: Array, count: Array, allowed: Array, ridge: Array) -> Basis:
@@ -103,6 +118,20 @@ def column_rounding(spread: Array, shift: Array) -> Array:
     return eps**0.8 * spread + 16 * eps * abs(shift)
 
 
+def _leading_rows(vectors: np.ndarray, rounding: np.ndarray, allowed: np.ndarray, state: tuple[Array, ...]) -> int:
+    """Fill in `gram_schmidt`'s state by LAPACK's QR, up to the first row that is not kept; and return its position."""
+    basis, upper = np.linalg.qr(vectors[0].T)
+    diagonal = upper.diagonal()
+    count = int(np.append(allowed[0, : len(diagonal)] & (abs(diagonal) > rounding[0, : len(diagonal)]), False).argmin())
+    signs, length = np.sign(diagonal[:count]), abs(diagonal[:count])
+    upper = upper[:count, :count] * signs[:, None]
+    relations = (invert_upper(upper) * length).T
+    kept = int(np.append(length > abs(relations) @ rounding[0, :count], False).argmin())
+    state[0][0, :kept], state[3][0, :kept] = (basis[:, :kept] * signs[:kept]).T, length[:kept]
+    state[1][0, :kept, :kept], state[2][0, :kept, :kept] = relations[:kept, :kept], upper.T[:kept, :kept]
+    return kept
+
+
 def gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Array, Array, Array, Array]:
     """Orthogonalise the rows of `vectors` in order, passing over those that earlier ones explain.
 
@@ -127,5 +156,9 @@ def gram_schmidt(vectors: Array, rounding: Array, allowed: Array) -> tuple[Array
         return tuple(assign(table, (slice(None), j), values) for table, values in zip(state, row, strict=True))
 
     shapes = (vectors.shape, (count, p, p), (count, p, p), (count, p))
-    _, relations, inverse, length = for_loop(p, add, tuple(xp.zeros(shape, vectors.dtype) for shape in shapes))
+    state: tuple[Array, ...] = tuple(xp.zeros(shape, vectors.dtype) for shape in shapes)
+    done = _leading_rows(vectors, rounding, allowed, state) if xp is np and count == 1 else 0
+    _, relations, inverse, length = (
+        for_loop(p - done, lambda j, state: add(done + j, state), state) if done < p else state
+    )
     return relations, inverse, length, length > 0

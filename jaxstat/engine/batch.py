@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, take
+from jaxstat.backend import Array, namespace, take
 from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
-from jaxstat.engine.devices import fair_block, kernel_elements, lanes, run_members
+from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, lanes, run_members
 from jaxstat.engine.hosts import fetch
 from jaxstat.engine.kernels import (
     fit_blocks,
@@ -24,7 +24,8 @@ from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.moments import Pilot, fit_moments
 from jaxstat.engine.narrow import Origin, about_origin
 from jaxstat.engine.packing import fill_out, pack, pad, unpack
-from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
+from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, recentre, unfitted
+from jaxstat.engine.projection import Projector, project
 from jaxstat.engine.quantile import COMPILE_FROM, least_squares_of, quantile_batch
 from jaxstat.engine.quick import SharedDesign, fit_stacked, share_design
 from jaxstat.engine.single import fit_single
@@ -60,7 +61,7 @@ class Results:
 
     def store(self, index: Array, part: Solution) -> None:
         for target, values in zip(self.solution[:-1], part[:-1], strict=True):
-            if target is not None:
+            if target is not None and values is not None:
                 target[index] = values
         if part.gaps is not None:
             self.store_gaps(index, part.gaps)
@@ -109,7 +110,14 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if n * p > _TALL_MEMBER_ELEMENTS * (1 if first.batched[0] else 4):
         run_blocks(fit_alone, range(members.size), "fitting", parallel=False)
         return results.solution
-    if members.compiled and members.reweighted and settings.family.is_least_squares and first.ridge is None:
+    only_responses = first.batched[1] and sum(first.batched) == 1 and first.ridge is None
+    if (
+        settings.family.is_least_squares
+        and only_responses
+        and (projector := Projector.of(settings, fetch(first.split()[1])))
+    ):
+        _fit_by_projection(settings, resident, projector, results)
+    elif members.compiled and members.reweighted and settings.family.is_least_squares and first.ridge is None:
         _fit_by_moments(settings, members, first, results)
     elif members.compiled and not settings.firth:
         _fit_compiled(settings, resident, first, results)
@@ -129,7 +137,9 @@ def _fit_compiled(settings: Settings, members: Members, first: Problem, results:
             results.store_gaps(slice(None), shared.basis.gaps)
 
     def for_kernel(problem: Problem) -> tuple[Problem, Origin]:
-        problem = problem if own_designs else problem._replace(X=None)
+        if shared is not None:
+            start = None if problem.start is None else recentre(problem.start, shared.basis.shift[0])
+            problem = problem._replace(X=None, start=start)
         return about_origin(settings, problem) if settings.single else (problem, Origin())
 
     own, common = for_kernel(first)[0].split()
@@ -149,7 +159,7 @@ def _fit_compiled(settings: Settings, members: Members, first: Problem, results:
             solution = fetch(origin or for_kernel(members.load(at))[1]).restore(solution, settings.dtype)
         results.store(at, solution if shared is None else solution._replace(shift=shared.basis.shift))
 
-    arguments = (pad(common, 0, length, inner.dtype), shared)
+    arguments = (pad(common, 0, length, inner.dtype), shared and shared._replace(basis=shared.basis.uncentred()))
     run_members(_quick_kernel, (inner, block, rough), arguments, load, store, spans(members.size, chunk), inner.dtype)
 
 
@@ -176,7 +186,49 @@ def _fit_by_moments(settings: Settings, members: Members, first: Problem, result
         change = unpack(packed, settings, p, 0)
         results.store(at, change._replace(coef=centre + change.coef, shift=pilot.basis.shift))
 
-    run_members(_moments_kernel, inner, (pilot,), load, store, spans(members.size, block), inner.dtype)
+    run_members(
+        _moments_kernel,
+        inner,
+        (pilot._replace(basis=pilot.basis.uncentred()),),
+        load,
+        store,
+        spans(members.size, block),
+        inner.dtype,
+    )
+
+
+def _fit_by_projection(settings: Settings, members: Members, projector: Projector, results: Results) -> None:
+    (p, n), first, size = projector.white.shape, members.load(slice(0, 1)), members.size
+    compiled = isinstance(first.y, jax.Array) or (not is_one_cpu() and members.compiled)
+    unit = kernel_elements() if compiled else block_elements()
+    block = fair_block(floor_power(max(unit // n, min(p, 16 * unit // n))), size)
+    projected = np.empty((size, p + 2))
+
+    def load(at: slice) -> Array:
+        y = members.load(at).y
+        own = y[:, projector.rows]
+        if own.shape != y.shape and y.dtype.kind == "f":
+            # A response that is missing in a row of weight zero counts as missing, which takes the general path.
+            holed = namespace(y).isnan(y).any(1, keepdims=True)
+            own = namespace(y).where(holed, np.nan, own)
+        return fill_out(own, (block, n), 0, settings.dtype) if compiled else own
+
+    static, common = (settings.intercept, settings.covariance), (projector.white, projector.weight, projector.offset)
+    run_members(
+        project, static, common, load, projected.__setitem__, spans(size, block), settings.dtype, compiled=compiled
+    )
+    results.store(slice(None), projector.solution(settings, projected))
+    if not projector.basis.kept.all():
+        results.store_gaps(slice(None), projector.basis.gaps)
+    left = np.flatnonzero(results.solution.status == Status.NOT_CONVERGED)
+    if settings.covariance and not len(left):
+        results.solution = results.solution._replace(root=np.broadcast_to(projector.root, (size, p, p)))
+    elif settings.covariance:
+        results.solution.root[:] = projector.root
+    if members.compiled and len(left) * n * p >= 1 << 18:
+        part, rest = Results(settings, len(left), p), Members(len(left), lambda index: members.load(left[index]))
+        _fit_compiled(settings, rest, first, part)
+        results.store(left, part.solution)
 
 
 def _moments_kernel(settings: Settings, freq: Array, pilot: Pilot) -> Array:

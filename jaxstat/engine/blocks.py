@@ -67,6 +67,8 @@ def add(first: T, second: T) -> T:
 
 def sum_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, merge: Callable[[R, R], R] = add) -> R:
     """The total of `work` over the blocks, of which few are held at once."""
+    if len(blocks) == 1:
+        return work(blocks[0])
     runs = spans(len(blocks), -(-len(blocks) // (4 * core_count())))
     return reduce(merge, run_blocks(lambda run: reduce(merge, map(work, blocks[run])), runs, label))
 

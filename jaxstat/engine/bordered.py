@@ -74,7 +74,9 @@ def fit_bordered(static: tuple[Settings, str, bool], columns: Array, base: Base)
         fit = maximise(Tiled(*source), settings, policy, point, guess=guess)
         point, pearson, found = fit.coef, fit.pearson, found & fit.certified
         if settings.dtype == jnp.float32:
-            found = found & is_resolved(point, fit.root, pearson, used, settings)
+            found = found & is_resolved(
+                fit, widened(0 * point[:, :-1]) + (shift / scale)[:, None] * widened(0 * coef, 1), used, settings
+            )
         root = fit.root if fit.expected_root is None else fit.expected_root
         if test == "lrt":
             loss = null.split(coef)[1].loss

@@ -95,7 +95,9 @@ class Shared(NamedTuple):
         place[np.triu_indices(p)] = np.arange(p * (p + 1) // 2)
         place = np.maximum(place, place.T)
         # A table too large to keep costs little to form again, a few rows at a time.
-        length = n if self.products is not None else max(kernel_elements() // 256, 64)
+        length = (
+            n if self.products is not None else max(min(kernel_elements() // 256, 16 * kernel_elements() // p**2), 48)
+        )
 
         def of_rows(cut: Callable[[Array], Array], fresh: Array = True) -> Array:
             products = self.products if self.products is not None else Shared.tabulated(cut(self.columns)).products

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxstat.backend import Array, allowing, compile_kernel, host_device
+from jaxstat.backend import Array, allowing, compile_kernel, host_device, sharding_on
 from jaxstat.engine.blocks import in_worker, padded_length, run_blocks, spans
 from jaxstat.engine.memory import block_elements, core_count, floor_power, memory_budget
 
@@ -92,8 +92,10 @@ def replicate(values: Any, dtype: Any) -> Any:
     sharding = _sharding(devices(dtype), False)
 
     def place(leaf: Array) -> Array:
-        if isinstance(leaf, jax.Array):
+        if isinstance(leaf, jax.Array) and (leaf.sharding == sharding or sharding.is_fully_addressable):
             return leaf if leaf.sharding == sharding else jax.device_put(leaf, sharding)
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(place(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
         leaf = np.asarray(leaf, dtype if leaf.dtype == np.float64 else None)
         if sharding.is_fully_addressable:
             return jax.device_put(leaf, sharding)
@@ -198,7 +200,7 @@ def _on_each(call: tuple[Callable[..., Any], Hashable, tuple[Any, ...]], own: An
 @lru_cache(maxsize=64)
 def _sharding(group: tuple[Any, ...], is_split: bool) -> Any:
     if len(group) == 1 and not is_split:
-        return jax.sharding.SingleDeviceSharding(group[0])
+        return sharding_on(group[0])
     return NamedSharding(Mesh(np.array(group), (AXIS,)), PartitionSpec(AXIS) if is_split else PartitionSpec())
 
 

@@ -26,7 +26,7 @@ class Penalised(NamedTuple):
         xp = namespace(point)
         plain = self.likelihood.evaluate(point, True)
         assert plain.curvature is not None
-        root = plain.curvature.root
+        root, (p, n) = plain.curvature.root, source.design.columns.shape[-2:]
         rows = source.rows
         terms = self.likelihood.family.derivatives(predictor(source.design, rows, point), rows.y, 4)
         _, bend, third, fourth = (weigh(rows, term) for term in terms)
@@ -46,15 +46,20 @@ class Penalised(NamedTuple):
             0.6,
         )
 
-        def exact() -> Curvature:
-            def add(j: Array, total: Array) -> Array:
-                skew = white.information(third * white.columns[:, j])
-                return total + skew @ skew / 2
+        def add(j: Array, total: Array) -> Array:
+            skew = white.information(third * white.columns[:, j])
+            return total + skew @ skew / 2
 
-            hessian = for_loop(point.shape[-1], add, white.information(bend - fourth * variance / 2))
+        def exact() -> Curvature:
+            hessian = white.information(bend - fourth * variance / 2)
+            if n <= min(p * p, 4096):
+                skewed, overlap = white.columns * third[:, None], white.columns.mT @ white.columns
+                hessian = hessian + skewed @ overlap**2 @ skewed.mT / 2
+            else:
+                hessian = for_loop(p, add, hessian)
             found = plain_curvature(hessian, one, source.dropped, 0.6)
             return choose(found.proper, found, inner._replace(proper=found.proper))
 
-        # The penalty's full Hessian costs `p` times as much, and matters only where leverages are large.
-        inner = branch((bend * variance > 0.02).any(), exact, lambda: inner)
+        # The penalty's full Hessian costs up to `p` times as much, and matters only where leverages are large.
+        inner = branch((bend * variance > (0.02 if p <= 16 else 0.4)).any(), exact, lambda: inner)
         return Evaluation(value, gradient, plain.reference, Curvature(root @ inner.root, inner.proper))

@@ -273,4 +273,10 @@ def _differentiate(
     return found, jax.tree.map(jnp.zeros_like, found)._replace(**{k: v.astype(start.dtype) for k, v in changes.items()})
 
 
-maximise = jax.jit(_differentiable, static_argnums=0)
+def maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
+    return _compiled(spec, kernel_elements(), sample, start)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _compiled(spec: Specification, _block_size: int, sample: Sample, start: Array) -> Maximum:
+    return _differentiable(spec, sample, start)

@@ -26,17 +26,26 @@ def across_hosts(*job: Any) -> AbstractContextManager:
 
     Only public calls enter it. What a result works out later stays local, since one host alone may ask for it.
     """
-    if not is_distributed() or in_worker():
+    if not (
+        is_distributed()
+        and hosts_agree(job, block_elements(), kernel_elements(), len(devices()))
+        and len(devices()) == jax.local_device_count()
+    ):
         return nullcontext()
+    return using(sorted(jax.devices(), key=lambda device: device.process_index))
+
+
+def hosts_agree(*values: Any) -> bool:
+    """Whether there are several processes, and all have these values."""
+    if not is_distributed() or in_worker():
+        return False
     from jax.experimental.multihost_utils import process_allgather
 
-    leaves = jax.tree.leaves((job, block_elements(), kernel_elements(), len(devices())))
+    leaves = jax.tree.leaves(values)
     text = [(a.shape, a.dtype.str, checksum(a)) if isinstance(a, np.ndarray) and a.ndim else str(a) for a in leaves]
     digest = np.frombuffer(hashlib.sha256(repr(text).encode()).digest(), np.uint8)
     with jax.ensure_compile_time_eval():
-        agreed = (process_allgather(digest) == digest).all()
-    whole = agreed and len(devices()) == jax.local_device_count()
-    return using(sorted(jax.devices(), key=lambda device: device.process_index) if whole else None)
+        return bool((process_allgather(digest) == digest).all())
 
 
 def from_first_host(data: bytes) -> bytes:

@@ -126,7 +126,7 @@ class Likelihood(NamedTuple):
 
     def average(self, values: Callable[[Rows], Array] = lambda rows: rows.y) -> Array:
         """Each member's weighted mean, as `(B, 1)`."""
-        total, weight = self.source.total(
+        total, weight = self.source.without_columns.total(
             lambda _, rows: (row_totals(rows.weight * values(rows)), row_totals(rows.weight))
         )
         return (total / namespace(weight).where(weight > 0, weight, 1))[:, None]
@@ -159,6 +159,25 @@ class Likelihood(NamedTuple):
             return weigh(rows, family.pearson_residual(predictor(design, rows, coef), rows.y) ** 2).sum(-1)
 
         return self.source.total(sums)
+
+    def rounding(self, point: Array) -> tuple[Array, Array]:
+        """In roundoffs, what inexact responses, offsets and means do: the square of the error that differs between
+        rows, in standard errors; and the most that all predictors could be moved together.
+        """
+        coef, family = self.split(point)
+
+        def sums(design: Design, rows: Rows) -> tuple[Array, ...]:
+            eta = predictor(design, rows, coef)
+            slope, bend = family.derivatives(eta, rows.y)
+            # A built-in family's score is linear in the response.
+            by_response = 0 if family.is_custom else abs(slope - family.derivatives(eta, 0 * rows.y)[0])
+            reach = (not family.has_units) + (0 if rows.offset is None else abs(rows.offset))
+            moved, bend = weigh(rows, abs(bend) * reach), weigh(rows, abs(bend))
+            return row_totals((weigh(rows, by_response) + moved) ** 2), row_totals(moved), row_totals(bend)
+
+        squares, moved, total = self.source.total(sums)
+        total = namespace(total).where(total > 0, total, 1)
+        return squares / total, moved / total
 
     def _penalty(self, size: int) -> Array:
         """The ridge's matrix, with zeros for any extras."""

@@ -76,9 +76,21 @@ def _by_elimination(matrix: Array) -> Array:
 
 def _by_numpy(matrix: np.ndarray) -> np.ndarray:
     try:
-        return np.linalg.inv(np.linalg.cholesky(matrix, upper=True))
+        return invert_upper(np.linalg.cholesky(matrix, upper=True))
     except np.linalg.LinAlgError:
         return np.full_like(matrix, np.nan)
+
+
+def invert_upper(upper: np.ndarray) -> np.ndarray:
+    """By halves. NumPy has no inverse for a triangle, and its general one takes eight times the work."""
+    half = len(upper) // 2
+    if half < 24:
+        return np.linalg.inv(upper)
+    inverse = np.zeros_like(upper)
+    inverse[:half, :half] = first = invert_upper(upper[:half, :half])
+    inverse[half:, half:] = second = invert_upper(upper[half:, half:])
+    inverse[:half, half:] = -(first @ upper[:half, half:]) @ second
+    return inverse
 
 
 def _by_lapack(matrix: Array) -> Array:
@@ -213,8 +225,9 @@ def balanced_root(matrix: Array, excused: Array = False) -> tuple[Array, Array, 
         sound = xp.where(lost[..., None, None], xp.eye(q, dtype=matrix.dtype), correlation)
         return inverse_root(sound.reshape(-1, q, q)).reshape(sound.shape)
 
-    lost = lost | ~((factor(lost) ** 2).sum((-2, -1)) < float(np.finfo(matrix.dtype).eps) ** -0.85)
-    return scale, factor(lost), lost
+    root = factor(lost)
+    singular = ~((root**2).sum((-2, -1)) < float(np.finfo(matrix.dtype).eps) ** -0.85)
+    return scale, root if xp is np and not singular.any() else factor(lost | singular), lost | singular
 
 
 def absolute_root(matrix: Array, floor: float) -> Array:

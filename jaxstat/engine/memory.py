@@ -1,6 +1,9 @@
 """How much is held at once: the memory budget, and the block sizes that follow from it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 
 from jaxstat.errors import DataError
@@ -8,6 +11,7 @@ from jaxstat.errors import DataError
 _CACHE_ELEMENTS = 1 << 16
 _LEAST_BUDGET = 1 << 24
 _budget: int | None = None
+_lifted = ContextVar("lifted", default=False)
 
 
 def set_memory_budget(size: float | None) -> None:
@@ -23,7 +27,16 @@ def set_memory_budget(size: float | None) -> None:
 
 
 def memory_budget() -> int | None:
-    return _budget
+    return None if _lifted.get() else _budget
+
+
+@contextmanager
+def without_budget() -> Iterator[None]:
+    token = _lifted.set(True)
+    try:
+        yield
+    finally:
+        _lifted.reset(token)
 
 
 def core_count() -> int:
@@ -37,9 +50,9 @@ def floor_power(count: int) -> int:
 
 def block_elements() -> int:
     """The unit of all work on a CPU, in members times rows. Each thread holds some dozens of arrays of this size."""
-    if _budget is None:
+    if (budget := memory_budget()) is None:
         return _CACHE_ELEMENTS
-    return min(floor_power(max(_budget // (3072 + 512 * core_count()), 1024)), _CACHE_ELEMENTS)
+    return min(floor_power(max(budget // (3072 + 512 * core_count()), 1024)), _CACHE_ELEMENTS)
 
 
 def check_memory(size: int, purpose: str, advice: str) -> None:

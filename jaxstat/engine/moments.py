@@ -15,7 +15,7 @@ from jaxstat.engine.problem import Census, Problem, Settings, Solution
 from jaxstat.engine.quick import Estimates, conclude, leave_basis
 from jaxstat.errors import Status
 
-_LEAST_SHARE_LEFT = 1e-3
+LEAST_SHARE_LEFT = 1e-3
 """A member that leaves less of the pilot's sum of squares than this has lost digits to cancellation."""
 
 
@@ -54,7 +54,7 @@ def fit_moments(settings: Settings, pilot: Pilot, freq: Array) -> Solution:
         total - (score * step).sum(-1),
         jnp.where(pilot.used > 0, freq, 0).sum(-1, dtype=total.dtype if freq.dtype.kind == "f" else np.int32),
     )
-    certified = proper & (rss >= _LEAST_SHARE_LEFT * total)
+    certified = proper & (rss >= LEAST_SHARE_LEFT * total)
     fit = Estimates(step, root, None, rss, xp.ones(len(rss), xp.int32), certified)
     status = xp.where(basis.kept.all(), Status.OK, Status.RANK_DEFICIENT)
     return conclude(leave_basis(fit, basis), basis.shift, Census(nobs, 0 * nobs), status, settings)

@@ -1,6 +1,6 @@
 """Single precision. Large means come off the data before they are rounded, and each fit checks that it was enough."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from jaxstat.engine.problem import Problem, Settings, Solution, recentre
 _EPS = float(np.finfo(np.float32).eps)
 _ALLOWED_ERROR = 0.005
 """In standard errors."""
+_LEAST_SQUARE = 1e-30
+"""Below this, the terms of a sum of squares underflow."""
 
 
 class Origin(NamedTuple):
@@ -59,21 +61,33 @@ def less_typical_row(table: Array) -> tuple[Array, Array]:
     return table - typical, typical[..., 0, :]
 
 
-def is_resolved(point: Array, root: Array, pearson: Array, nobs: Array, settings: Settings) -> Array:
-    """Whether the rounding of centred coefficients `point`, and of each row's predictor, is lost in their errors."""
-    xp, p = namespace(root), root.shape[-1]
-    cov = root @ root.mT
+def is_resolved(fit: Any, shift: Array, nobs: Array, settings: Settings) -> Array:
+    """Whether the rounding of some `Estimates`, of their data and of each row's predictor is lost in their errors.
+
+    `shift` is how far each column's mean was from zero when it was rounded.
+    """
+    xp, root, p = namespace(fit.root), fit.root, shift.shape[-1]
+    cov, identity = root @ root.mT, xp.eye(root.shape[-1], dtype=root.dtype)
     variance = xp.diagonal(cov, axis1=-2, axis2=-1)
     scale = xp.sqrt(xp.where(variance > 0, variance, 1))
-    correlation = cov / scale[..., None] / scale[..., None, :] + (variance == 0)[..., None] * xp.eye(p, dtype=cov.dtype)
-    inflation = (inverse_root(correlation) ** 2).sum(-1)
-    # Each coefficient's square in units of the error that it would have if the others were known.
-    squares = xp.where(variance > 0, inflation * (point / scale) ** 2, 0)
-    # The intercept's own rounding moves no other coefficient.
-    spread = squares[:, int(settings.intercept) :].sum(-1) + squares.sum(-1) / xp.maximum(nobs, 1)
+    correlation = cov / scale[..., None] / scale[..., None, :] + (variance == 0)[..., None] * identity
+    # The root of each coefficient's information: one over the error that it would have if the others were known.
+    strength = xp.where(variance > 0, xp.sqrt((inverse_root(correlation) ** 2).sum(-1)) / scale, 0)[:, :p]
+    coef, first, nobs = fit.coef[:, :p], int(settings.intercept), xp.maximum(nobs, 1)
+    squares, moved = (coef * strength) ** 2, shift * strength[:, :1] * settings.single
+    level = (fit.level * strength[:, :1] * settings.single)[:, 0]
+    # Errors that differ from row to row average out. The intercept's own moves no other coefficient.
+    spread = squares[:, first:].sum(-1) + (squares.sum(-1) + level**2 + ((moved * coef) ** 2).sum(-1)) / nobs
+    if fit.rounding is not None:
+        scattered, common = fit.rounding
+        spread = spread + scattered + xp.where(common > 2 * abs(coef[:, 0]) * first, (common * strength[:, 0]) ** 2, 0)
     dispersion, excused = 1, False
     if settings.family.has_dispersion:
-        dispersion = pearson / xp.maximum(nobs - p, 1)
+        dispersion = fit.pearson / xp.maximum(nobs - p, 1)
         # Data that came in single precision and are fitted to their last digits have no error to measure by.
-        excused = (nobs <= p) | ((pearson <= (8 * _EPS) ** 2 * squares.sum(-1)) & (not settings.single))
-    return excused | ((_EPS / 2) ** 2 * spread <= _ALLOWED_ERROR**2 * dispersion)
+        noise = (8 * _EPS) ** 2 * squares.sum(-1)
+        is_exact = (fit.pearson <= noise) & (noise > _LEAST_SQUARE) & (not settings.single)
+        excused = (nobs <= p) | is_exact | ((fit.pearson == 0) & (coef == 0).all(-1))
+    blurred = ((moved / xp.where(strength > 0, strength, xp.inf)) ** 2).sum(-1)
+    error = (_EPS / 2) ** 2 * (spread / dispersion + blurred)
+    return excused | ((error <= _ALLOWED_ERROR**2) & (dispersion > _LEAST_SQUARE))

@@ -217,7 +217,7 @@ def joint_root(solution: Solution) -> Array:
 def design_row_sizes(X: Array) -> Array:
     """For each row: NaN if it has a missing value, else infinite if it has an infinite one, else finite."""
     ones = np.ones(X.shape[-1], X.dtype)
-    sizes = X.dot(ones) if X.ndim == 2 else X @ ones
+    sizes = X.dot(ones) if isinstance(X, np.ndarray) and X.ndim == 2 and X.flags.forc else X @ ones
     if not isinstance(X, np.ndarray):
         return branch(namespace(X).isfinite(sizes).all(), lambda: sizes, lambda: abs(X).sum(-1))
     odd = ~np.isfinite(sizes)

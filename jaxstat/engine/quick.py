@@ -34,6 +34,8 @@ class Estimates(NamedTuple):
     level: Array = 0
     """Still to be added to the intercept."""
     on_edge: Array = False
+    rounding: tuple[Array, Array] | None = None
+    """`Likelihood.rounding`, in single precision."""
 
 
 class SharedDesign(NamedTuple):
@@ -235,7 +237,8 @@ def complete(likelihood: Likelihood, settings: Settings, peak: Peak, policy: Pol
             lambda design, rows: family.expected_curvature(predictor(design, rows, coef))
         )
         certified = certified & proper
-    return Estimates(point, root, expected_root, pearson, n_iter, certified, 0, on_edge)
+    rounding = likelihood.rounding(point) if settings.dtype == np.float32 else None
+    return Estimates(point, root, expected_root, pearson, n_iter, certified, 0, on_edge, rounding)
 
 
 def leave_basis(fit: Estimates, basis: Basis) -> Estimates:
@@ -254,7 +257,7 @@ def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settin
     finite = xp.isfinite(point.sum(-1) + shift.sum(-1))
     good = fit.certified & census.valid & finite & xp.isfinite(fit.pearson)
     if settings.dtype == np.float32:
-        good = good & is_resolved(fit.coef, fit.root, fit.pearson, census.nobs, settings)
+        good = good & is_resolved(fit, shift, census.nobs, settings)
     status = xp.where(fit.on_edge & (status != Status.SEPARATED), Status.BOUNDARY, status)
     status = xp.where(census.valid, xp.where(good, status, Status.NOT_CONVERGED), Status.INVALID)
     point, shift = (xp.where(finite[:, None], values, 0) for values in (point, shift))

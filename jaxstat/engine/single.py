@@ -1,5 +1,6 @@
 """One fit on concrete arrays."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, run_compiled, take
@@ -32,8 +33,10 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
             return take(solution, 0)
         solution, repeated = None, False
     problem = problem if is_one_cpu() else fetch(problem)
-    if repeated and not settings.firth and n * (q + 4) <= TALL_ELEMENTS:
+    if repeated and n * (q + 4) <= (TALL_ELEMENTS // 32 if settings.firth else TALL_ELEMENTS):
         solution = _fit_small(settings, problem)
+        if settings.firth and not solution.status:
+            return solution._replace(gaps=None)
         if solution.status != Status.NOT_CONVERGED.value:
             return solution
     with host_arithmetic():
@@ -73,6 +76,7 @@ def _small_kernel(
     settings, given = static
     q = len(table) - len(given)
     vectors = dict(zip(given, table[q:], strict=True))
-    return pack(
-        fit_stacked(settings, Problem(table[:q].T, start=start, ridge=ridge, parameters=parameters, **vectors), 1)
-    )[0]
+    problem = Problem(table[:q].T, start=start, ridge=ridge, parameters=parameters, **vectors)
+    if settings.firth:
+        return pack(fit_careful(settings, problem, unfitted(settings, 1, q + settings.intercept, jnp)))[0]
+    return pack(fit_stacked(settings, problem, 1))[0]

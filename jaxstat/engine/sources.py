@@ -11,7 +11,7 @@ from jaxstat.backend import Array, namespace
 from jaxstat.engine.blocks import add, spans, sum_blocks, sum_tiles
 from jaxstat.engine.designs import Design, RowBlock, Shared, tiled_from, to_columns
 from jaxstat.engine.devices import kernel_elements
-from jaxstat.engine.memory import block_elements
+from jaxstat.engine.memory import block_elements, core_count
 from jaxstat.engine.problem import Rows
 
 T = TypeVar("T")
@@ -33,6 +33,10 @@ class Source(Protocol):
     def pool(self) -> Callable[[Array], Array]:
         """Sums over the devices that share the rows."""
 
+    @property
+    def without_columns(self) -> "Source":
+        """For totals that do not read the design."""
+
     def total(self, function: Callable[[Design, Rows], T]) -> T: ...
 
 
@@ -49,6 +53,10 @@ class InMemory(NamedTuple):
     @property
     def pool(self) -> Callable[[Array], Array]:
         return alone
+
+    @property
+    def without_columns(self) -> Source:
+        return self
 
     def total(self, function: Callable[[Design, Rows], T]) -> T:
         return function(self.design, self.rows)
@@ -94,9 +102,11 @@ class Streamed(NamedTuple):
         n, q = self.X.shape
         if isinstance(self.X, np.ndarray):
             length = max(block_elements() // (1 if q <= 8 else 4 if q <= 64 else 16), 256)
-            if n <= length:
+            if n <= length and n * q < 8 * block_elements():
                 return function(*self._block(slice(None)))
-
+            # Few blocks are made equal, and enough for every core.
+            count = -(-n // length)
+            length = length if count > 4 * core_count() else -(-n // (count + -count % core_count()))
             return sum_blocks(lambda at: function(*self._block(at)), spans(n, length), "fitting", merge)
 
         def part(cut: Callable[..., Array], fresh: Array) -> T:
@@ -105,10 +115,9 @@ class Streamed(NamedTuple):
 
         return self.pool(sum_tiles(part, n, max(kernel_elements() // max(q, 1), 512)))
 
-    def total_weight(self) -> Array:
-        if self.read is None:
-            return self.pool(self.rows.weight.sum())
-        return self._replace(raw=True).total(lambda _, rows: rows.weight.sum())
+    @property
+    def without_columns(self) -> "Streamed":
+        return self._replace(X=self.X[:, :0], shift=None, raw=True, transform=None)
 
     def every(self, stride: int) -> "Streamed":
         """A copy of some of the rows."""

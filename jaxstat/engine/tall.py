@@ -31,11 +31,13 @@ def fit_tall(settings: Settings, problem: Problem, pool: Callable[[Array], Array
     n, q = problem.X.shape
     p, xp = q + settings.intercept, namespace(problem.X)
     source, census, finite = _scan(problem, settings, pool)
-    sample = source.every(n // _MOMENT_ROWS | 1)
+    sample = source.every(n // min(max(block_elements() // (q + 1), 256), _MOMENT_ROWS) | 1)
     shift, scale = moments = _moments(sample, settings)
     if len(sample.X) < n:
         # A rare dummy can look constant in the sample.
-        shift, scale = branch(xp.isfinite(scale).all(), lambda: moments, lambda: _moments(source, settings))
+        shift, scale = branch(
+            xp.isfinite(scale).all(), lambda: moments, lambda: _moments(source._replace(raw=finite), settings)
+        )
     raw = finite and bool((np.abs(shift) < 1e3 * scale).all())
     source = source._replace(shift=shift[0, 1:] if settings.intercept else None, scale=scale, raw=raw)
     start = None if problem.start is None else recentre(problem.start[None].astype(settings.dtype), shift)
@@ -107,7 +109,7 @@ def _subsample(source: Streamed, settings: Settings) -> Cheap | None:
     if not strides or settings.family.is_least_squares:
         return None
     part = source.every(next((s for s in strides if n * (q + 4) <= 64 * s * block_elements()), strides[-1]))
-    whole, own = (each.total_weight() for each in (source, part))
+    whole, own = (each.without_columns.total(lambda _, rows: rows.weight.sum()) for each in (source, part))
     rows = part.rows._replace(weight=part.rows.weight * (whole / own))
     return Cheap(part._replace(rows=rows.penalised()), 3e-3, 0.05)
 

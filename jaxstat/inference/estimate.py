@@ -51,8 +51,9 @@ def whiten(root: Array, meat: Array, excused: Array) -> tuple[Array, Array, Arra
         return [a.reshape(lead + a.shape[1:]) for a in gram_schmidt(rows, rounding, xp.ones(rounding.shape, bool))]
 
     lost = excused | ~xp.isfinite(root).all((-2, -1))
-    lost = lost | ~orthogonalise(lost)[3].all(-1)
-    relations, factor, length, kept = orthogonalise(lost)
+    found = orthogonalise(lost)
+    lost = lost | ~found[3].all(-1)
+    relations, factor, length, kept = found if xp is np and found[3].all() else orthogonalise(lost)
     whitener = (relations / xp.where(kept, length, 1)[..., None]).mT
     if meat is None:
         return factor, whitener, lost

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, assign, is_traced, namespace
 from jaxstat.errors import DataError, check_choice
 
 
@@ -26,12 +26,13 @@ def adjust(pvalues: Any, *, method: str = "bh", axis: int | None = None) -> Arra
     adjusted = values * count
     if method != "bonferroni":
         order = xp.argsort(values, axis=-1)
-        ranked, rank = xp.take_along_axis(values, order, -1), xp.arange(1, values.shape[-1] + 1)
+        ranked, rank = xp.sort(values, axis=-1), xp.arange(1, values.shape[-1] + 1)
         if method == "holm":
-            ranked = xp.maximum.accumulate(xp.nan_to_num(ranked * (count - rank + 1)), axis=-1)
+            ranked = xp.maximum.accumulate(ranked * (count - rank + 1), axis=-1)
         else:
-            ranked = xp.minimum.accumulate(xp.nan_to_num(ranked * count / rank, nan=1)[..., ::-1], axis=-1)[..., ::-1]
-        adjusted = xp.take_along_axis(ranked, xp.argsort(order, axis=-1), -1)
+            ranked = xp.minimum.accumulate(xp.fmin(ranked * count / rank, 1)[..., ::-1], axis=-1)[..., ::-1]
+        members = np.indices(order.shape, sparse=True)[:-1] if order.ndim > 1 else ()
+        adjusted = assign(adjusted, (*members, order), ranked)
     adjusted = xp.where(xp.isnan(values), np.nan, xp.minimum(adjusted, 1))
     adjusted = adjusted.reshape(given.shape) if axis is None else xp.moveaxis(adjusted, -1, axis)
     # A pandas input keeps its labels.

@@ -72,6 +72,9 @@ def _cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:
         count = cluster.shape[-1] if is_traced(cluster) else int(np.nanmax(cluster)) + 1
         add = jnp.vectorize(lambda a, codes: jax.ops.segment_sum(a.T, codes, count).T, signature="(r,n),(n)->(r,g)")
         return add(values, jnp.nan_to_num(cluster).astype(int))
+    if values.ndim == 2 and cluster.ndim == 1 and len(cluster) > 2048:
+        own = np.nan_to_num(cluster).astype(np.intp)
+        return np.array([np.bincount(own, row, count or 0) for row in values], values.dtype)
     # Members that left a vmap may each have their own labels.
     codes = np.nan_to_num(cluster).astype(np.intp)[..., None, :]
     count, series = count or codes.max() + 1, np.arange(values[..., 0].size).reshape(*values.shape[:-1], 1)

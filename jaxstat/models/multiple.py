@@ -1,6 +1,7 @@
 """`mlm`."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxstat.engine.hosts import fetch
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
-from jaxstat.engine.problem import Settings
+from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.fitting import fit_model
@@ -22,7 +23,7 @@ from jaxstat.models.options import given, read_precision, read_stopping
 from jaxstat.models.regression import callers_scope
 from jaxstat.results.linear import LinearFit
 from jaxstat.results.multiple import MultivariateFit, Responses
-from jaxstat.results.rows import Block, at_estimate, finite_part
+from jaxstat.results.rows import finite_part
 from jaxstat.results.tables import status_counts
 
 
@@ -46,9 +47,11 @@ def mlm(
     dtype, form = read_precision(dtype, *inputs.given, source if not isinstance(design, str) else None)
     inputs = inputs._replace(problem=fetch(inputs.problem), given=())
     y, xp = y.astype(dtype), namespace(y, *inputs.problem)
-    if not is_traced(y) and y.ndim == 2 and np.isinf(y).any():
-        response, row = np.argwhere(np.isinf(y))[0]
-        raise DataError(f"the response '{names[response]}' is infinite in row {row}")
+    if xp is np and y.ndim == 2 and inputs.problem.X.ndim == 2 and np.isinf(y).any():
+        problem = inputs.problem._replace(y=np.where(np.isnan(y).any(0), np.nan, 0))
+        used = clean_rows(problem, get_family("gaussian"), design_row_sizes(problem.X))[0].weight > 0
+        for response, row in np.argwhere(np.isinf(y) & np.atleast_2d(used).all(0))[:1]:
+            raise DataError(f"the response '{names[response]}' is infinite in row {row}")
     with np.errstate(invalid="ignore"):
         flaw = xp.where(xp.isnan(y).any(-2), xp.nan, xp.where(xp.isinf(y).any(-2), xp.inf, 0)).astype(dtype)
     y = xp.where(flaw[..., None, :] == 0, y, flaw[..., None, :])
@@ -101,19 +104,35 @@ def _fit_all(fit: LinearFit, y: Array) -> tuple[Responses, Array]:
 
     def project(fit: LinearFit, y: Array) -> tuple[Array, ...]:
         solution, xp = fit._solution, namespace(fit._solution.coef, y)
-        data = jax.tree.map(xp.asarray, fit._unchecked_data).astype(settings.dtype)
-        at = at_estimate(Block(data, solution, ()), settings, with_zero_freq=True)
-        weight = xp.where(at.used, at.rows.weight, 0)[..., None, :]
-        y = xp.where(at.used[..., None, :], y, 0)
-        white = centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ solution.root
-        total = weight.sum(-1, keepdims=True)
-        level = settings.intercept * (y @ weight.mT) / xp.where(total > 0, total, 1)
-        residual, coordinates = y - level, 0
+
+        def rows(data: Problem, at: slice) -> tuple[Array, Array, Array]:
+            data = jax.tree.map(xp.asarray, data).astype(settings.dtype)
+            X, sizes = finite_part(data.X)
+            weight = (
+                clean_rows(data, settings.family, sizes)[0].weight * (solution.status < Status.NOT_CONVERGED)[..., None]
+            )
+            own = y[..., at]
+            return X, weight[..., None, :], xp.where(xp.isfinite(own) & xp.isfinite(sizes)[..., None, :], own, 0)
+
+        def sums(data: Problem, at: slice) -> tuple[Array, ...]:
+            _, weight, own = rows(data, at)
+            return weight.sum(-1, keepdims=True), own @ weight.mT, ((own * own) @ weight.mT)[..., 0]
+
+        def regress(coef: Array, data: Problem, at: slice) -> tuple[Array, Array]:
+            """The step from `coef` in whitened coordinates, and the residuals' products before it."""
+            X, weight, own = rows(data, at)
+            centred = centred_rows(X, solution.shift, settings.intercept)
+            residual = own - level - coef @ centred.mT
+            weighted = residual * weight
+            return weighted @ centred @ solution.root, weighted @ residual.mT
+
+        total, level, size = fit._sum_over_rows(sums)
+        level = settings.intercept * level / xp.where(total > 0, total, 1)
+        coef = 0 * level * solution.coef[..., None, :]
         for _ in range(2):
-            step = (residual * weight) @ white
-            residual, coordinates = residual - step @ white.mT, coordinates + step
-        coef = coordinates @ solution.root.mT + level * (np.arange(white.shape[-1]) == 0)
-        error, size = (residual * weight) @ residual.mT, ((y * y) @ weight.mT)[..., 0]
+            step, error = fit._sum_over_rows(partial(regress, coef))
+            coef = coef + step @ solution.root.mT
+        coef, error = coef + level * (np.arange(coef.shape[-1]) == 0), error - step @ step.mT
         size = size + total[..., 0] * ((coef * solution.shift[..., None, :]) ** 2).sum(-1)
         return coef, error, xp.diagonal(error, axis1=-2, axis2=-1) <= (16 * np.finfo(y.dtype).eps) ** 2 * size
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstat.backend import is_64_bit
 from jaxstat.engine.hosts import from_first_host
 from jaxstat.errors import DataError, is_whole
 
@@ -13,7 +14,8 @@ from jaxstat.errors import DataError, is_whole
 def settle_seed(seed: Any, shared: bool = False) -> tuple[Any, tuple[int, ...]]:
     """The seed to keep on the result, and the integers that start the generators. Hosts agree on a `shared` one."""
     if seed is None:
-        fresh = secrets.randbits(63).to_bytes(8)
+        # With 64-bit mode off, JAX would make another key of a longer seed.
+        fresh = secrets.randbits(63 if is_64_bit() else 31).to_bytes(8)
         seed = int.from_bytes(from_first_host(fresh) if shared else fresh)
     if is_whole(seed, 0):
         # An integer means what `jax.random.key` of it means.

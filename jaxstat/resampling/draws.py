@@ -30,5 +30,7 @@ class Sampler:
             seeds = np.random.SeedSequence(self.entropy, spawn_key=(int(streams[start]),))
             drawn = self.draw(np.random.Generator(np.random.SFC64(seeds)), share)
             wanted = places[start:stop].tolist()
+            if len(edges) == 2 and wanted == list(range(share)):
+                return drawn.astype(self.dtype, copy=False)
             values[start:stop] = drawn if wanted == list(range(share)) else drawn[wanted]
         return values

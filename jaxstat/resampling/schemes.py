@@ -157,7 +157,9 @@ def _sample_kernel(family: CustomFamily, keys: Array, eta: Array, parameters: tu
 
 
 def _with_signs(fitted: Array, residual: Array, units: Units, rng: np.random.Generator, count: int) -> np.ndarray:
-    return fitted + residual * units.signs(rng, count)
+    values = units.signs(rng, count) * residual
+    values += fitted
+    return values
 
 
 def _with_drawn(

@@ -89,7 +89,7 @@ class Units(NamedTuple):
         return self.by_row(weights)
 
     def signs(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        signs = 2.0 * rng.integers(2, size=(count, self.size), dtype=np.int8) - 1
+        signs = 2 * rng.integers(2, size=(count, self.size), dtype=np.int8) - 1
         return signs if self.cluster is None else signs[:, self.cluster]
 
     def jackknife(self, fits: np.ndarray) -> np.ndarray:

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.blocks import run_blocks
 from jaxstat.engine.linalg import inverse_root
-from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import check_choice
@@ -202,6 +201,4 @@ class FitRows(FitTotals):
             rows = centred_rows(finite_part(part.X)[0], solution.shift, settings.intercept)
             return function(rows, expected, observed, freq)
 
-        n, q = data.X.shape[-2:]
-        whole = xp is not np or solution.status.ndim
-        return run_blocks(of_block, [slice(None)] if whole else spans(n, 4 * block_elements() // (q + 4)), "evaluating")
+        return run_blocks(of_block, self._row_blocks(), "evaluating")

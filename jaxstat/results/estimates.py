@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
+from jaxstat.engine.blocks import run_blocks
 from jaxstat.engine.gaps import missing_coefficients, missing_combinations
 from jaxstat.engine.linalg import matvec
 from jaxstat.engine.problem import Problem, joint_root, recentre
@@ -68,13 +69,27 @@ class FitEstimates(FitMembers):
 
     @derived
     def _estimate(self) -> Estimate:
+        return self._uncentred(self._covariance_root, self._solution.shift, lambda root: root)
+
+    @derived
+    def _marginal(self) -> Estimate:
+        """In a batch, each row of the root is cut down to its length; and only once, if the members share it."""
+        root, shift = self._covariance_root, self._solution.shift
+        if self._place != HOST or self._static.sandwich or root.ndim != 3:
+            return self._estimate
+        members = slice(None) if root.strides[0] else slice(1)
+        shape = (*shift.shape, 1)
+        return self._uncentred(
+            root[members], shift[members], lambda a: np.broadcast_to(np.vecdot(a, a)[..., None] ** 0.5, shape)
+        )
+
+    def _uncentred(self, root: Array, shift: Array, reduce: Callable[[Array], Array]) -> Estimate:
         model, solution = self._static, self._solution
-        value, root = solution.coef, self._covariance_root[..., : solution.coef.shape[-1], :]
+        value, root = solution.coef, root[..., : solution.coef.shape[-1], :]
         if model.settings.intercept:
-            back = -solution.shift
-            value, root = recentre(value, back), recentre(root.mT, back[..., None, :]).mT
+            value, root = recentre(value, -solution.shift), recentre(root.mT, -shift[..., None, :]).mT
         return self._with_errors(
-            value, root, lambda: missing_coefficients(solution, model.pinned, model.settings.intercept)
+            value, reduce(root), lambda: missing_coefficients(solution, model.pinned, model.settings.intercept)
         )
 
     def _combine(self, rows: Array) -> Estimate:
@@ -94,7 +109,7 @@ class FitEstimates(FitMembers):
             settings, data, kind = fit._static.settings, fit._unchecked_data, str(fit._static.sandwich)
             count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
 
-            def of_rows(rows: Problem) -> Tally:
+            def of_rows(rows: Problem, _: slice) -> Tally:
                 scores = row_scores(settings, rows, fit._solution, fit._covariance_root, settings.expected)[0]
                 return tally(kind, scores, rows.cluster, rows.copies, count)
 
@@ -107,10 +122,16 @@ class FitEstimates(FitMembers):
         """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
 
         def of_part(fit: FitEstimates) -> Array:
-            values, complete = row_influence(fit._static.settings, fit._unchecked_data, fit._solution)
+            settings, data = fit._static.settings, fit._unchecked_data
             plain = type(fit)(fit._static._replace(sandwich=None), fit._arrays)
-            on_edge = (fit._solution.root == 0).all((-2, -1))[..., None]
-            return withhold(values, ~complete[..., None] | (~plain.estimated | on_edge)[..., None, :])
+            lost = (~plain.estimated | (fit._solution.root == 0).all((-2, -1))[..., None])[..., None, :]
+
+            def of_rows(at: slice) -> Array:
+                values, complete = row_influence(settings, data.rows(at), fit._solution)
+                return withhold(values, ~complete[..., None] | lost)
+
+            parts = run_blocks(of_rows, [slice(None)] if settings.firth else fit._row_blocks(), "evaluating")
+            return namespace(*parts).concatenate(parts, axis=-2)
 
         return self._by_rows(of_part, len(self.names))
 

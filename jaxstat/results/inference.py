@@ -36,6 +36,11 @@ class Inference(Result):
         raise NotImplementedError
 
     @property
+    def _marginal(self) -> Estimate:
+        """It need be right only for each entry alone."""
+        return self._estimate
+
+    @property
     def _member_labels(self) -> tuple | None:
         return None
 
@@ -49,7 +54,7 @@ class Inference(Result):
 
     @derived
     def coef(self) -> Array:
-        return self._estimate.coef()
+        return self._marginal.coef()
 
     @derived
     def estimated(self) -> Array:
@@ -58,7 +63,7 @@ class Inference(Result):
 
     @derived
     def se(self) -> Array:
-        return self._estimate.se()
+        return self._marginal.se()
 
     @derived
     def cov(self) -> Array:
@@ -67,16 +72,16 @@ class Inference(Result):
     @derived
     def stat(self) -> Array:
         """t where a dispersion is estimated, else z."""
-        return self._estimate.stat()
+        return self._marginal.stat()
 
     @derived
     def pvalue(self) -> Array:
-        return self._estimate.pvalue()
+        return self._marginal.pvalue()
 
     @computed
     def confint(self, level: float = 0.95, method: str = "wald") -> Array:
         """Limits, `(p, 2)`: `"wald"`, `"bonferroni"` or `"scheffe"`, and on a fit `"profile"`."""
-        return self._profile(level) if method == "profile" else self._estimate.limits(level, method)
+        return self._profile(level) if method == "profile" else self._marginal.limits(level, method)
 
     def _profile(self, level: float) -> Array:
         raise DataError("method='profile' needs a likelihood, so it is for a fit's own coefficients")

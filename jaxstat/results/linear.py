@@ -90,7 +90,7 @@ class LinearFit(Fit):
         xp, p = namespace(matrix), solution.coef.shape[-1]
 
         def moments(fit: LinearFit) -> tuple[Array, Array]:
-            def of_rows(data: Problem) -> tuple[Array, Array]:
+            def of_rows(data: Problem, _: slice) -> tuple[Array, Array]:
                 data, solution = jax.tree.map(xp.asarray, data).astype(settings.dtype), fit._solution
                 at = at_estimate(Block(data, solution, ()), settings)
                 white = centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ solution.root
@@ -141,4 +141,6 @@ class LinearFit(Fit):
             f"adjusted {number(self.adj_r2, 4)}{about}",
             f"F = {number(test.stat)} on ({count(test.df[0])}, {count(test.df[1])}) degrees of freedom, "
             f"p = {number(test.pvalue, 3)}",
+            *["The fit is exact, so its errors and tests reflect rounding alone"]
+            * bool(self._is_exact and self.df_resid > 0),
         ]

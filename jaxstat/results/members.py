@@ -167,15 +167,16 @@ class FitMembers(ModelFit):
             lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
         )
 
-    def _sum_over_rows(self, function: Callable[[Problem], Any], least: int = 0) -> Any:
-        """Within `_by_parts`: a total over the rows, which one fit on the host takes `least` or more at a time."""
-        data = self._unchecked_data
+    def _row_blocks(self, least: int = 0) -> list[slice]:
+        """Within `_by_parts`: one fit on the host takes its rows a few at a time, and any other all at once."""
         if self._place == TRACED or self._solution.status.ndim:
-            return function(data)
-        n, q = data.X.shape
-        return sum_blocks(
-            lambda at: function(data.rows(at)), spans(n, max(4 * block_elements() // (q + 4), least)), "evaluating"
-        )
+            return [slice(None)]
+        n, q = self._held_data.X.shape
+        return spans(n, max(4 * block_elements() // (q + 4), least))
+
+    def _sum_over_rows(self, function: Callable[[Problem, slice], Any], least: int = 0) -> Any:
+        data = self._unchecked_data
+        return sum_blocks(lambda at: function(data.rows(at), at), self._row_blocks(least), "evaluating")
 
     def _by_rows(self, function: Callable[[Self], Any], *shape: int) -> Any:
         """`_by_parts`, for a function with a value of `shape` in each row. Groups' rows keep the input's order."""

@@ -42,7 +42,7 @@ def describe(result: "Inference") -> Summary:
         [number(value, {"stat": 4, "pvalue": 3}.get(name, 5)) for value in values[: p * MAX_PRINTED_MEMBERS]]
         for name, values in _columns(result, 0.95).items()
     ]
-    header = ["", "coef", "se", "z" if result._estimate.df is None else "t", "p-value", "2.5%", "97.5%"]
+    header = ["", "coef", "se", "z" if result._marginal.df is None else "t", "p-value", "2.5%", "97.5%"]
     if result.coef.ndim == 1:
         return Summary(result._title(), header, list(zip(result.names, *cells, strict=True)), notes)
 

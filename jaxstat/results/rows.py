@@ -79,7 +79,7 @@ def over_rows(
             return np.bincount(codes + 1, result, len(solution.coef) + 1)[1:].astype(dtype)
         return np.where(codes < 0, np.nan, result)
     if solution.coef.ndim == 1:
-        blocks = spans(n, 4 * budget // ((q + 8) * int(np.prod(problem.X.shape[:-2])))) or [slice(0)]
+        blocks = spans(n, 4 * budget // ((min(q, 16 + q // 4) + 8) * int(np.prod(problem.X.shape[:-2])))) or [slice(0)]
         parts = run_blocks(lambda at: reduce(apply(problem.rows(at), solution, values)), blocks, "evaluating")
         return np.sum(parts, axis=0) if total else np.concatenate(parts, axis=-1)
 

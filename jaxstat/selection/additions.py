@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import padded_length, run_blocks, spans
+from jaxstat.backend import Array, namespace, take
+from jaxstat.engine.blocks import padded_length, run_blocks, spans, sum_blocks
 from jaxstat.engine.bordered import Base, fit_bordered
 from jaxstat.engine.careful import prepare
 from jaxstat.engine.designs import Shared
-from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, replicate, run_members
+from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, lanes, replicate, run_members
 from jaxstat.engine.kernels import quick_block_size
-from jaxstat.engine.memory import block_elements
+from jaxstat.engine.linalg import inverse_root
+from jaxstat.engine.memory import block_elements, check_memory
 from jaxstat.engine.narrow import less_typical_row
 from jaxstat.engine.packing import fill_out
+from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
+from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
 from jaxstat.results.fit import Fit
@@ -43,6 +46,9 @@ class Findings(NamedTuple):
 
 def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
     batch, groups = fit._solution.status.ndim > 0, fit._static.groups
+    n, p = len(candidates), len(fit.names)
+    if n * p > TALL_ELEMENTS:
+        check_memory(48 * n * p, f"the candidates are streamed, but the model's own {n:,} rows", "Screen a sample")
     shape = (len(fit) if batch else 1, candidates.shape[1])
     found = Findings._make((*np.full((4, *shape), np.nan), np.full(shape, Status.NOT_CONVERGED.value, np.int32)))
     together = batch and groups is None and fit._static.settings.family.is_least_squares and _is_plain(fit)
@@ -100,11 +106,23 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
     if not settings.family.is_least_squares:
         slope, bend = at.family.derivatives(at.eta, at.rows.y, 1)[0], at.family.expected_curvature(at.eta)
     rows = slice(None) if weight[0].all() else np.flatnonzero(weight[0])
-    first = data._replace(**{name: np.atleast_2d(field)[0] for name, field in data.vectors.items()})
-    basis = prepare(settings, first, 1)[3].basis
-    strength = (weight[0] * bend)[rows]
-    white = np.linalg.qr((basis.columns[0][basis.kept[0]][:, rows] * np.sqrt(strength)).T)[0].T * np.sqrt(strength)
-    table, p, share = np.vstack([white, (weight * slope)[:, rows]]), len(white), strength / strength.sum()
+    strength, own = (weight[0] * bend)[rows], take(fit._solution, 0) if fit._solution.status.ndim else fit._solution
+    X, root = data.X[rows], own.root[:, own.root.any(0)]
+    p = root.shape[1]
+    table = np.empty((p + len(weight), len(X)))
+    table[p:] = (weight * slope)[:, rows]
+    parts = spans(len(X), 4 * block_elements() // (X.shape[1] + 1))
+
+    def whiten(at: slice) -> np.ndarray:
+        table[:p, at] = white = root.T.dot(centred_rows(X[at], own.shift, settings.intercept).T)
+        return (white * strength[at]).dot(white.T)
+
+    def finish(at: slice) -> None:
+        table[:p, at] = again.T.dot(table[:p, at]) * strength[at]
+
+    # The fit's root nearly whitens the design, and a second factor makes that exact.
+    again = inverse_root(sum_blocks(whiten, parts, "screening")[None])[0] if p else np.zeros((0, 0))
+    run_blocks(finish, parts, "screening")
     rss, nobs = (np.reshape(field, (-1, 1)) for field in (fit._solution.pearson, fit._solution.nobs))
 
     def store(at: slice, sums: np.ndarray) -> None:
@@ -119,25 +137,32 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
 
     compiled = isinstance(candidates, jax.Array) or (not is_one_cpu() and candidates.size >= _COMPILE_FROM)
     unit, (n, count) = kernel_elements() if compiled else block_elements(), (len(strength), candidates.shape[1])
-    length = fair_block(max(2 * unit // n, min(128, 64 * block_elements() // n), 1), count)
+    length = max(2 * unit // n, min(128, 64 * block_elements() // n), 1)
+    if not compiled and isinstance(rows, slice):
+        # A view costs no memory, and is read a few rows at a time.
+        length = max(length, min(256, -(-count // lanes())))
+    length = fair_block(length, count)
 
     def load(at: slice) -> Array:
         columns = candidates[rows, at]
         return fill_out(columns, (n, length), 0, _kernel_type(columns, np.float64)) if compiled else columns
 
-    common, blocks = (table, strength, share * settings.intercept), spans(count, length)
-    run_members(_project, None, common, load, store, blocks, np.float64, "screening", compiled)
+    common, blocks = (table, strength), spans(count, length)
+    run_members(_project, settings.intercept, common, load, store, blocks, np.float64, "screening", compiled)
     return True
 
 
-def _project(_: None, columns: Array, table: Array, strength: Array, share: Array) -> Array:
-    """For each column: its mean, its sum of squares about that, and its products with the `table`."""
-    xp, columns = namespace(columns), columns.astype(table.dtype)
-    shift = share.dot(columns)
-    columns -= shift
-    products = table.dot(columns)
-    columns *= columns
-    return xp.vstack([shift, strength.dot(columns), products]).T
+def _project(intercept: bool, columns: Array, table: Array, strength: Array) -> Array:
+    """For each column: a value near its mean, its sum of squares about that, and its products with the `table`."""
+    xp, (n, count) = namespace(columns), columns.shape
+    shift = columns[:: n // 32 | 1].mean(0, dtype=table.dtype) * intercept
+    products, total = xp.zeros((count, len(table))), xp.zeros(count)
+    for at in spans(n, n if xp is not np else block_elements() // count):
+        centred = columns[at] - shift
+        products += centred.T @ table[:, at].T
+        centred *= centred
+        total += strength[at].dot(centred)
+    return xp.column_stack([shift, total, products])
 
 
 def _kernel_type(columns: Array, dtype: Any) -> Any:

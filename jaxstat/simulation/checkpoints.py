@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.engine.devices import devices, kernel_elements
-from jaxstat.engine.hosts import from_first_host, is_distributed
+from jaxstat.engine.hosts import from_first_host, hosts_agree
 from jaxstat.errors import DataError
 from jaxstat.simulation.outcomes import Outcome
 
@@ -31,12 +30,13 @@ class Progress(NamedTuple):
 
 
 class Checkpoint:
-    """Under `jax.distributed`, the first process alone touches the file."""
+    """Of processes that name one path, the first alone touches the file."""
 
     def __init__(self, path: Any) -> None:
         if not isinstance(path, (str, os.PathLike)):
             raise DataError(f"checkpoint must be a file's path; got {path!r}")
-        self._is_own = not (is_distributed() and jax.process_index())
+        self._is_shared = hosts_agree(os.fspath(path))
+        self._is_own = not (self._is_shared and jax.process_index())
         self.path, self._due, self._stamp = Path(os.path.realpath(Path(path).expanduser())), 0.0, None
 
     def refuse(self, cause: str) -> DataError:
@@ -48,7 +48,8 @@ class Checkpoint:
         if self.path.is_dir():
             raise DataError(f"the checkpoint '{self.path}' is a folder; give a file's path")
         self._stamp = self._current_stamp()
-        data = from_first_host(b"+" + self.path.read_bytes() if self._stamp and self._is_own else b"")
+        data = b"+" + self.path.read_bytes() if self._stamp and self._is_own else b""
+        data = from_first_host(data) if self._is_shared else data
         if not data:
             return None
         try:
@@ -112,7 +113,7 @@ def _parse(header: dict[str, Any], archive: Any) -> Progress:
 
 def environment() -> str:
     """All but the user's code that shapes a traced program."""
-    return f"jax {jax.__version__}, jaxstat {_source_digest()}, {devices()[0].platform} {kernel_elements()}"
+    return f"jax {jax.__version__}, jaxstat {_source_digest()}"
 
 
 @cache

@@ -41,6 +41,8 @@ def read_outcome(returned: Any, title: str) -> tuple[Outcome, Naming]:
     )
     status = jnp.stack([outcome.status for outcome in outcomes]).max()
     names = tuple(name for naming in namings for name in naming.names)
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"{title} must return some numbers, each with a name of its own; the names are {names[:12]}")
     return Outcome(coef, se, df, status), Naming(names, namings[0].shape if paths == [""] else (len(names),))
 
 
@@ -72,7 +74,7 @@ def _read_leaf(leaf: Any, path: str, title: str) -> tuple[Outcome, Naming]:
         outcome = Outcome(coef, leaf.se, jnp.broadcast_to(df, coef.shape), getattr(leaf, "status", None))
     elif isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)) and not jnp.iscomplexobj(leaf):
         coef = jnp.asarray(leaf)
-        coef = coef if jnp.issubdtype(coef.dtype, jnp.floating) else coef.astype(float)
+        coef = coef if coef.dtype in (np.float32, np.float64) else coef.astype(float)
         outcome, names = (
             Outcome(coef, coef * jnp.nan, jnp.full_like(coef, jnp.inf), None),
             entry_names(path, coef.shape),

@@ -70,7 +70,9 @@ class Study:
             known: dict[str, float] = {}
             for path, leaf in zip(*labelled_leaves(given, lists=True), strict=True):
                 values = as_numbers(leaf, "truth")
-                known.update(zip(entry_names(path, values.shape), values.ravel().tolist(), strict=True))
+                of_fit = [name for name in naming.names if name.startswith(f"{path}.")]
+                names = of_fit if len(of_fit) == values.size else entry_names(path, values.shape)
+                known.update(zip(names, values.ravel().tolist(), strict=True))
             for name in known.keys() - self.names.keys():
                 raise DataError(f"truth names {name!r}, but the estimates are {', '.join(list(self.names)[:12])}")
             return np.array([known.get(name, np.nan) for name in naming.names])
@@ -93,9 +95,14 @@ def _at_setting(truth: Any, setting: dict[str, Any]) -> Any:
     parameters = inspect.signature(truth).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return truth(**setting)
-    if len(parameters) == 1 and parameters.keys().isdisjoint(setting):
+    required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+    if len(required) == 1 and parameters.keys().isdisjoint(setting):
         return truth(setting)
     return truth(**{name: value for name, value in setting.items() if name in parameters})
+
+
+def _same(first: Any, second: Any) -> bool:
+    return np.array_equal(first, second) if hasattr(first, "shape") or hasattr(second, "shape") else first == second
 
 
 def _summary(name: str, text: str) -> Any:
@@ -190,7 +197,7 @@ class Simulation(Result):
         rows = [
             s
             for s, own in enumerate(study.settings)
-            if all(name in own and np.array_equal(own[name], value) for name, value in setting.items())
+            if all(name in own and _same(own[name], value) for name, value in setting.items())
         ]
         columns = [m for m, name in enumerate(study.methods) if method in (None, name)]
         if not (rows and columns):

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, take
+from jaxstat.backend import Array, host_device, take
+from jaxstat.engine.devices import using
 from jaxstat.engine.hosts import across_hosts
-from jaxstat.engine.memory import check_memory
+from jaxstat.engine.memory import check_memory, without_budget
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.inference.estimate import check_level
 from jaxstat.models.seeds import settle_seed
@@ -61,10 +62,16 @@ def simulate(
     seed, key = _read_seed(seed, stored)
     titled = {f"the estimator {name!r}" if several else name: function for name, function in estimators.items()}
     programs = [trace_setting(generate, titled, key, setting) for setting in settings]
+    # A file knows the code as it is traced on a CPU with no budget, so that it can be resumed with either changed.
+    with using([host_device()]), without_budget():
+        codes = [
+            p.key.digest
+            for p in (programs if file is None else map(partial(trace_setting, generate, titled, key), settings))
+        ]
     study = Study(settings, grid is not None, list(estimators), several, [p.namings for p in programs], seed, level)
     true_values = study.read_truth(truth)
     run = _Run(programs, key, int(reps), file)
-    run.start(study, true_values, stored)
+    run.start(study, true_values, codes, stored)
     result = Simulation.of(study, run.outcomes, true_values)
     if result.status.any():
         warnings.warn(f"not every replicate fitted cleanly: {status_counts(result.status)}. See table()", FitWarning, 2)
@@ -84,14 +91,14 @@ def _read_grid(grid: Any) -> list[dict[str, Any]]:
 
 
 def _read_seed(seed: Any, stored: Progress | None) -> tuple[Any, Array]:
+    chosen, words = settle_seed(seed, shared=True)
     if seed is None and stored is not None:
-        seed = stored.header["seed"]
-        seed = np.array(stored.header["key"], np.uint32) if seed is None else seed
-    seed, words = settle_seed(seed, shared=True)
+        whole = stored.header["seed"]
+        chosen, words = settle_seed(np.array(stored.header["key"], np.uint32) if whole is None else whole)
     # Other generators draw differently under `vmap`, so their results would depend on the blocks.
     fitting = len(words) == 2 and max(words) < 1 << 32
     data = jnp.array(words if fitting else np.random.SeedSequence(words).generate_state(2), np.uint32)
-    return seed, jax.random.wrap_key_data(data, impl="threefry2x32")
+    return chosen, jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 class _Run:
@@ -108,7 +115,7 @@ class _Run:
         self._ahead: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def start(self, study: Study, truth: np.ndarray, stored: Progress | None) -> None:
+    def start(self, study: Study, truth: np.ndarray, codes: list[str], stored: Progress | None) -> None:
         self.header = {
             "seed": study.seed if isinstance(study.seed, int) else None,
             "key": jax.random.key_data(self.key).tolist(),
@@ -120,12 +127,12 @@ class _Run:
                 "level": float(study.level),
                 "truth": list(map(_written, truth.ravel().tolist())),
             },
-            "code": [program.key.digest for program in self.programs],
+            "code": codes,
             "environment": environment(),
         }
-        with across_hosts(self.header["key"], self.reps, self.header["code"]):
-            if stored is not None:
-                self._resume(stored)
+        if stored is not None:
+            self._resume(stored)
+        with across_hosts(self.header["key"], self.reps, codes, self.done):
             if sum(self.done) == self.reps * len(self.done):
                 return
             self._save()
@@ -175,8 +182,8 @@ class _Run:
 
         def compare(known: list[Outcome], at: slice, found: list[Outcome]) -> None:
             for old, new in zip(take(known, at), found, strict=True):
-                spread = np.where(np.isfinite(old.se), old.se, 0) + np.nan_to_num(abs(old.coef), posinf=0)
-                slack = spread * float(np.finfo(old.coef.dtype).eps) ** 0.4
+                eps, finite = float(np.finfo(old.coef.dtype).eps), np.where(np.isfinite(old.coef), old.coef, 0)
+                slack = eps**0.4 * np.where(np.isfinite(old.se), old.se, finite.std(0)) + 8 * eps * abs(finite)
                 close = np.isclose(np.stack(old[:2]), np.stack(new[:2]), 0, slack, equal_nan=True).all((0, 2))
                 # A later release may settle a replicate that an earlier one could not.
                 agrees.extend(close[old.status != Status.NOT_CONVERGED])
@@ -190,5 +197,7 @@ def _written(value: Any) -> Any:
     """For the header. What this leaves out of an array or a function is in the code's digest."""
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(str, value))
     is_plain = isinstance(value, (str, type(None))) or (type(value) in (int, float, bool) and np.isfinite(value))
     return value if is_plain else re.sub(r" at 0x[0-9a-f]+", "", str(value))
