@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxstat.data.limits import check_design_size
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.regression import glm, lm, quantreg
@@ -29,9 +30,9 @@ __all__ = [
 class _Estimator(BaseEstimator):
     def _training(self, X: Any, y: Any, **checks: Any) -> tuple[pd.DataFrame, np.ndarray]:
         """As a frame, which names the coefficients and compiles nothing for a new shape."""
-        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2, **checks)
+        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2, accept_sparse="csr", **checks)
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(X.shape[1])])
-        return pd.DataFrame(X, columns=names, copy=False), y
+        return pd.DataFrame(_dense(X), columns=names, copy=False), y
 
     def _labelled(self, X: Any, y: Any) -> tuple[pd.DataFrame, np.ndarray]:
         X, y = self._training(X, y)
@@ -43,13 +44,25 @@ class _Estimator(BaseEstimator):
 
     def _rows(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, dtype=np.float64, reset=False)
+        return _dense(validate_data(self, X, dtype=np.float64, accept_sparse="csr", reset=False))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _keep(self, fit: Any) -> tuple[float, np.ndarray]:
         """The intercept and the slopes. An aliased column counts as zero, so that every row has a prediction."""
         self.fit_, has_intercept = fit, len(fit.names) > self.n_features_in_
         coef = np.where(np.isnan(fit.coef), 0.0, fit.coef)
         return float(coef[0]) * has_intercept, coef[int(has_intercept) :]
+
+
+def _dense(X: Any) -> np.ndarray:
+    if isinstance(X, np.ndarray):
+        return X
+    check_design_size(X.shape[0], {"X": X.shape[1]})
+    return X.toarray()
 
 
 def _weights(sample_weight: Any) -> Any:
