@@ -8,7 +8,6 @@ from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import check_rows
 from jaxstat.data.inputs import Labels, check_alignment, design_array, group_column, open_frame, row_option
 from jaxstat.engine.groups import Groups
-from jaxstat.engine.problem import design_row_sizes
 from jaxstat.errors import DataError
 
 
@@ -32,7 +31,6 @@ def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bo
             hint = "; for one row, pass new[None]" if np.ndim(new) == 1 else ""
             raise DataError(f"new has shape {np.shape(new)}, but the fit's X had {q} columns{hint}")
     n = X.shape[-2]
-    _refuse_infinite(X, lambda j: f"column '{labels.names[labels.intercept + j]}'")
 
     def option(name: str, given: Any, needed: bool) -> Any:
         if given is not None and not needed:
@@ -47,7 +45,7 @@ def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bo
         offset = row_option(offset, "offset", frame)
         offset = namespace(offset).broadcast_to(offset, (n,)) if offset.ndim == 0 else offset
         check_rows(offset, "offset", n)
-        _refuse_infinite(offset[..., None], lambda _: "offset")
+        refuse_infinite(offset[..., None], lambda _: "offset")
     return NewRows(X, offset, None if groups is None else _group_codes(by, frame, groups, n))
 
 
@@ -67,12 +65,8 @@ def read_new_weights(new: Any, given: Any, own: Array, labels: Labels, n: int) -
     return weights
 
 
-def _refuse_infinite(values: Array, title: Any) -> None:
-    if is_traced(values) or values.dtype.kind != "f":
-        return
-    with np.errstate(all="ignore"):
-        suspect = not np.isfinite(design_row_sizes(values)).all()
-    if suspect and np.isinf(values).any():
+def refuse_infinite(values: Array, title: Any) -> None:
+    if not is_traced(values) and np.isinf(values).any():
         *_, row, column = np.argwhere(np.isinf(values))[0]
         raise DataError(f"{title(column)} is infinite in new row {row}")
 

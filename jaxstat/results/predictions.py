@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.data.new_rows import NewRows
+from jaxstat.data.new_rows import NewRows, refuse_infinite
 from jaxstat.engine.cone import limits_in_cone
 from jaxstat.engine.gaps import free_directions
 from jaxstat.engine.predictor import centred_rows, limits_at, product
@@ -22,9 +22,14 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     """Where the block has a response, its rows are the fit's own, and those that were dropped are NaN."""
     problem, solution = block.problem, block.solution
     xp = namespace(problem.X, solution.coef)
-    X, sizes = finite_part(problem.X)
+    # Most rows are finite, which their predictors show without another pass.
+    X, sizes = problem.X, None
+    if xp is np and solution.gaps is None and solution.coef.all():
+        sizes = eta = product(X, solution.coef, solution.shift, settings.intercept)
+    if sizes is None or not np.isfinite(sizes).all():
+        X, sizes = finite_part(X)
+        eta = product(X, solution.coef, solution.shift, settings.intercept)
     unknown = ~xp.isfinite(sizes) | (solution.status >= Status.NOT_CONVERGED)[..., None]
-    eta = product(X, solution.coef, solution.shift, settings.intercept)
     for values in problem.vectors.values():
         unknown = unknown | ~xp.isfinite(values)
     if problem.offset is not None:
@@ -55,6 +60,8 @@ def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
         raise DataError("the batch axis of the new rows does not match the fit's")
     given = rows._replace(parameters=fit._unchecked_data.parameters)
     result = over_rows(lambda block: predict_block(block, settings, on_link_scale), given, solution, codes)
+    if not isinstance(result, np.ndarray) or np.isnan(result).any():
+        refuse_infinite(new.X, lambda j: f"column '{fit.names[settings.intercept + j]}'")
     if solution.gaps is None or not isinstance(result, np.ndarray):
         return result
 
