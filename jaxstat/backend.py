@@ -23,12 +23,14 @@ T = TypeVar("T")
 # Row functions are compiled for these lengths alone, so that new data compile nothing.
 _ROW_CHUNKS = (1024, 4096, 16384, 65536)
 _compiling = threading.RLock()
+# Asking whether something is a JAX array is slow, and a small fit asks hundreds of times.
+_HOST_TYPES = frozenset({np.ndarray, np.float64, np.int64, np.bool_, float, int, bool, type(None)})
 
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any argument is a JAX array, else `numpy`."""
     for array in arrays:
-        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+        if type(array) not in _HOST_TYPES and isinstance(array, jax.Array):
             return jnp
     return np
 
@@ -43,7 +45,28 @@ def special(xp: Any) -> Any:
 
 
 def is_traced(*arrays: Array) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return not _HOST_TYPES.issuperset(map(type, arrays)) and any(isinstance(a, jax.core.Tracer) for a in arrays)
+
+
+def every(mask: np.ndarray) -> bool:
+    """`mask.all()`, in a third of the time where it is short."""
+    return np.count_nonzero(mask) == mask.size
+
+
+def fetch(values: Any) -> Any:
+    """A pytree with NumPy arrays for its JAX arrays, even those that are spread over hosts."""
+
+    def whole(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or is_traced(leaf):
+            return leaf
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            from jax.experimental.multihost_utils import process_allgather
+
+            return process_allgather(leaf, tiled=True)
+        return np.asarray(leaf)
+
+    is_flat = isinstance(values, tuple) and _HOST_TYPES.issuperset(map(type, values))
+    return values if is_flat else jax.tree.map(whole, values)
 
 
 def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
@@ -81,8 +104,9 @@ def take(batch: T, index: Array) -> T:
     return jax.tree.map(lambda field: field[index], batch)
 
 
-def join(batches: Sequence[T]) -> T:
-    return batches[0] if len(batches) == 1 else jax.tree.map(lambda *fields: np.concatenate(fields), *batches)
+def join(batches: Sequence[T], axis: int = 0) -> T:
+    xp = namespace(*jax.tree.leaves(batches[0]))
+    return batches[0] if len(batches) == 1 else jax.tree.map(lambda *fields: xp.concatenate(fields, axis), *batches)
 
 
 def choose(mask: Array, if_true: T, if_false: T) -> T:

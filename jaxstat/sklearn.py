@@ -132,7 +132,7 @@ class GLMRegressor(_Regressor):
         rows = self._rows(X)
         if self.fit_.status == Status.SEPARATED:
             return self.fit_.predict(rows)
-        return self.fit_._family.mean(rows @ self.coef_ + self.intercept_).value
+        return self.fit_._family.mean_value(rows @ self.coef_ + self.intercept_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -176,7 +176,7 @@ def test_only_long_work_shows_progress(capsys, monkeypatch):
 
 
 def test_an_interrupt_stops_the_remaining_blocks():
-    started, threads = [], threading.active_count()
+    started = []
 
     def work(block):
         started.append(block)
@@ -186,4 +186,6 @@ def test_an_interrupt_stops_the_remaining_blocks():
 
     with pytest.raises(KeyboardInterrupt):
         blocks.run_blocks(work, range(3000), "waiting")
-    assert len(started) < 1500 and threading.active_count() <= threads
+    count = len(started)
+    threading.Event().wait(0.05)
+    assert len(started) == count < 1500

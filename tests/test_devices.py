@@ -139,7 +139,7 @@ def test_every_block_kernel_lowers_for_accelerators(monkeypatch):
         ("_moments_kernel", lambda: js.bootstrap(line)),
         ("_likelihood_kernel", lambda: js.bootstrap(own)),
         ("_fit_in_band", lambda: js.bootstrap(median, 2100)),
-        ("_members_kernel", lambda: js.quantreg(X, np.tile(G.T, (2, 1)))),
+        ("_fit_members", lambda: js.quantreg(X, np.tile(G.T, (2, 1)))),
         ("fit_bordered", lambda: js.screen(fit, G)),
         ("_project", lambda: js.screen(line, G)),
         ("fit_masked", lambda: js.stepwise(tall, tall[:, 0] > tall[::-1, 1], family="binomial")),

@@ -60,6 +60,13 @@ def test_regressions_stream(mapped, family, columns):
     assert np.isnan(fit.coef).sum() == (X.shape[1] == 40)
 
 
+def test_firth_streams(mapped):
+    X, y = mapped[0][:, :8], mapped[1]
+    fit = within_budget(lambda: js.glm(X, y, family="poisson", firth=True))
+    js.set_memory_budget(None)
+    same_fit(fit, js.glm(X, y[None], family="poisson", firth=True)[0], ("coef", "se", "status", "n_missing"))
+
+
 def test_pca_and_screen_stream(mapped):
     X, y = mapped[0][:, 4:], mapped[1]
     for table in (X[:, :30], X):
@@ -74,9 +81,9 @@ def test_pca_and_screen_stream(mapped):
 
 
 def test_what_cannot_stream_is_refused_if_it_will_not_fit(mapped, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**28}))
+    monkeypatch.setattr(memory, "total_memory", lambda: 2**28)
     with pytest.raises(js.DataError, match="300,000 rows are held in memory"):
-        js.glm(mapped[0][:, :36], mapped[1], family="poisson", firth=True)
+        js.glm(mapped[0][:, :39], mapped[1] * (mapped[0][:, 38] == 0), family="poisson")
 
 
 def test_the_budget_changes_blocks_and_not_results():

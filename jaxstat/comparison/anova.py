@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, every
 from jaxstat.comparison.compare import CRITERIA, loss_of, nested_test, scaled_gain
 from jaxstat.comparison.nesting import refuse_penalised
 from jaxstat.comparison.wald import Spans
@@ -93,7 +93,8 @@ def _reduced(fit: Fit, settings: Any, terms: "Terms", X: Array, sets: np.ndarray
     if fit._solution.status.ndim == 0:
         if fit.status == Status.INVALID:
             return np.full(len(sets), np.nan), np.zeros(len(sets))
-        problem = fit._data._replace(X=X, start=None, **fields).for_engine().rows(np.flatnonzero(fit._rows_in_use))
+        problem = fit._data._replace(X=X, start=None, **fields).for_engine()
+        problem = problem if every(used := fit._rows_in_use) else problem.rows(np.flatnonzero(used))
         space = Space(settings, problem.astype(np.dtype(float)), terms, sets[0] & False)
         fits = prepare(space, len(sets), len(sets))(space.freq).fit(np.zeros(len(sets), int), sets)
         return fits.loss, fits.rank

@@ -46,7 +46,7 @@ def compare(small: Any, big: Any) -> Any:
 
 def nested_test(big: Any, stat: Array, df: Array) -> Test:
     """From F or chi-squared statistics, as the larger fit calls for."""
-    xp, estimated = namespace(stat, df), isinstance(big, Fit) and big._estimate.df is not None
+    xp, estimated = namespace(stat, df), isinstance(big, Fit) and big._static.settings.family.has_dispersion
     missing = xp.isnan(stat) | (df < 1)
     stat, terms = xp.maximum(xp.where(missing, 1, stat), 0), xp.maximum(df, 1)
     pvalue = f_tail(stat, terms, big._scale[1]) if estimated else f_tail(stat / terms, terms, np.inf)

@@ -6,7 +6,7 @@ from jaxstat.backend import Array
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.inference.estimate import Estimate
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, at_estimate
+from jaxstat.results.rows import at_estimate
 
 
 class Spans:
@@ -15,7 +15,7 @@ class Spans:
     def __init__(self, fit: Fit, columns: np.ndarray, offset: Array = None) -> None:
         """Hypotheses are about the linear predictor less `offset`."""
         settings, solution, data = fit._static.settings, fit._solution, fit._data
-        at = at_estimate(Block(data.astype(settings.dtype), solution, ()), settings)
+        at = at_estimate(data, solution, settings)
         self.fit, self.sound = fit, solution.root.any() and not fit._meat[1]
         if self.sound:
             used = at.used & np.isfinite(at.eta)
@@ -41,8 +41,6 @@ class Spans:
 
 def _basis(vectors: np.ndarray) -> np.ndarray:
     length = np.linalg.norm(vectors, axis=0)
-    left, values, _ = np.linalg.svd(
-        vectors[:, length > 1e-11 * length.max(initial=0)] / length[length > 1e-11 * length.max(initial=0)],
-        full_matrices=False,
-    )
+    kept = length > 1e-11 * length.max(initial=0)
+    left, values, _ = np.linalg.svd(vectors[:, kept] / length[kept], full_matrices=False)
     return left[:, values > 1e-11]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxstat.backend import Array, is_traced
+from jaxstat.backend import Array, fetch, is_traced
+from jaxstat.engine.checksums import checksum
 from jaxstat.engine.devices import stays_on_device
-from jaxstat.engine.hosts import checksum, fetch
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError
 

@@ -143,6 +143,8 @@ def row_option(value: Any, option: str, frame: "Frame | None", resident: bool = 
 def check_alignment(frame: "Frame | None", arguments: dict[str, Any]) -> None:
     indexes = {} if frame is None else frame.indexes()
     for name, values in arguments.items():
+        if values is None or type(values) is np.ndarray:
+            continue
         indexes.update({name: values.index} if is_pandas(values) else {})
         if isinstance(values, Mapping) or (isinstance(values, (list, tuple)) and any(map(is_pandas, values[:1]))):
             parts = values.items() if isinstance(values, Mapping) else enumerate(values)

@@ -1,5 +1,6 @@
 """The largest design that is accepted."""
 
+from jaxstat.engine.memory import total_memory
 from jaxstat.errors import DataError
 
 MAX_COLUMNS = 5000
@@ -18,14 +19,12 @@ def check_design_size(rows: int, widths: dict[str, int]) -> None:
     size = 8 * rows * columns
     if columns <= MAX_COLUMNS and size < 1 << 27:
         return
-    import psutil
-
     widest = max(widths, key=widths.__getitem__)
     cause = (
         f": {rows:,} rows by {columns:,} columns take {size / 2**30:,.1f} GiB. The term '{widest}' makes "
         f"{widths[widest]:,} of the columns; is it an identifier?"
     )
     check_width(columns, cause)
-    limit = psutil.virtual_memory().total // MEMORY_SHARE
+    limit = total_memory() // MEMORY_SHARE
     if size > limit:
         raise DataError(f"the design would pass the limit of {limit / 2**30:,.1f} GiB, a quarter of the memory{cause}")

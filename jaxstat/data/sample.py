@@ -23,7 +23,7 @@ def _is_column(node: Any) -> bool:
     )
 
 
-def _leaves(tree: Any, is_leaf: Any = None) -> tuple[list[str], list[Any], Any]:
+def named_leaves(tree: Any, is_leaf: Any = None) -> tuple[list[str], list[Any], Any]:
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf)
     return (
         [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs],
@@ -36,7 +36,7 @@ def read_parameters(
     init: Any, constraints: Any, dtype: np.dtype
 ) -> tuple[Array, tuple[str, ...], tuple[int, ...], Any, tuple]:
     """The flat start, its names and constraints, and the pytree's structure and shapes."""
-    paths, leaves, structure = _leaves(init, _is_column)
+    paths, leaves, structure = named_leaves(init, _is_column)
     leaves = [as_numbers(leaf, "init") for leaf in leaves]
     if not sum(leaf.size for leaf in leaves):
         raise DataError("init has no parameters")
@@ -49,7 +49,7 @@ def read_parameters(
         for at in np.ndindex(leaf.shape)
     ]
     kinds = [FREE] * len(names)
-    for key, kind in zip(*_leaves(dict(constraints or {}))[:2], strict=True):
+    for key, kind in zip(*named_leaves(dict(constraints or {}))[:2], strict=True):
         check_choice(f"constraints[{key!r}]", kind, _CONSTRAINTS)
         chosen = [i for i, name in enumerate(names) if name == key or name.startswith((f"{key}[", f"{key}."))]
         if not chosen:
@@ -82,7 +82,7 @@ def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sa
             for name, values in data.items()
             if name != options.get("cluster") or not frame[name].is_categorical
         }
-    paths, leaves, structure = _leaves(data, _is_column)
+    paths, leaves, structure = named_leaves(data, _is_column)
     check_alignment(
         frame,
         {

@@ -1,6 +1,7 @@
 """A model's terms as candidates for selection, and the input of a model that has only some of them."""
 
 import difflib
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from formulaic import SimpleFormula
 from jaxstat.data.coding import Coding, learn_coding, recode
 from jaxstat.data.formula import parse, side_of
 from jaxstat.data.inputs import Inputs, Labels, weightless_rows
-from jaxstat.engine.problem import Problem
+from jaxstat.engine.problem import Problem, design_row_sizes
 from jaxstat.errors import DataError
 
 
@@ -83,7 +84,8 @@ def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = F
     spec, terms = labels.coding.spec, _formula_terms(labels.coding)
     factors = [{factor.expr for factor in term.factors} for term in terms]
     margins = np.array([[low < high for low in factors] for high in factors], np.float32)
-    blocks = [X[:, np.array(spec.term_indices[term], int) - labels.intercept] for term in terms]
+    own = [X[:, _columns(spec.term_indices[term], labels.intercept)] for term in terms]
+    blocks = list(own)
 
     def is_factor(expr: str) -> bool:
         return "categories" in spec.encoder_state.get(expr, (None, {}))[1]
@@ -96,14 +98,14 @@ def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = F
     if sum_coded:
         blocks = recode(labels.coding, frame, terms, usable, True)
     elif any(not part.reduced and is_factor(part.factor.expr) for part in parts):
-        for i in (i for i, own in enumerate(factors) if any(map(is_factor, own))):
+        for i in (i for i, used in enumerate(factors) if any(map(is_factor, used))):
             family = [terms[j] for j in (*np.flatnonzero(margins[i]), i)]
             blocks[i] = recode(labels.coding, frame, family, usable, False)[-1]
     # A factor with one level has no column, and counts as aliased.
     blocks = [block if block.shape[1] else np.zeros((len(X), 1)) for block in blocks]
     widths = np.array([block.shape[1] for block in blocks])
     found = Terms(tuple(map(str, terms)), widths, labels.intercept, margins if margins.any() else None)
-    return found, np.concatenate([block.T for block in blocks]).T
+    return found, X if all(map(operator.is_, blocks, own)) else np.concatenate([block.T for block in blocks]).T
 
 
 def with_terms(inputs: Inputs, chosen: np.ndarray) -> Inputs:
@@ -126,9 +128,15 @@ def with_terms(inputs: Inputs, chosen: np.ndarray) -> Inputs:
     if formula is not None:
         right = " + ".join(["0"] * (not labels.intercept) + written) or "1"
         formula = f"{formula.partition('~')[0].strip() * ('~' in formula)} ~ {right}".strip()
-    problem = problem._replace(X=X, y=np.where(np.isnan(problem.X).any(1), np.nan, problem.y))
+    with np.errstate(all="ignore"):
+        sizes = design_row_sizes(problem.X)
+    problem = problem._replace(X=X, y=np.where(np.isnan(sizes), np.nan, problem.y))
     labels = labels._replace(names=names, formula=formula, coding=coding)
     return inputs._replace(problem=problem, labels=labels, owned=("X", "y"))
+
+
+def _columns(indices: list[int], intercept: bool) -> slice:
+    return slice(indices[0] - intercept, indices[-1] + 1 - intercept) if indices else slice(0)
 
 
 def _formula_terms(coding: Coding | None) -> list[Any]:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, every, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import design_array, open_frame
-from jaxstat.engine.linalg import inverse_root
+from jaxstat.engine.linalg import is_definite
 from jaxstat.errors import DataError
 
 if TYPE_CHECKING:
@@ -103,18 +103,19 @@ def _checked(cov: Array, slack: float) -> Array:
     """One matrix that is no covariance is an error; a member of a batch, or a traced one, becomes NaN."""
     xp = namespace(cov)
     finite = xp.isfinite(cov).all((-2, -1))
-    known = xp.where(finite[..., None, None], cov if xp is np else jax.lax.stop_gradient(cov), 0)
-    scale = xp.sqrt(abs(xp.diagonal(known, axis1=-2, axis2=-1)))[..., None]
-    scale = xp.where(scale == 0, 1, scale)
-    balanced, p = known / scale / scale.mT, cov.shape[-1]
-    root = inverse_root((balanced + slack * np.eye(p, dtype=cov.dtype)).reshape(-1, p, p)).reshape(cov.shape)
+    known = cov if xp is np else xp.where(finite[..., None, None], jax.lax.stop_gradient(cov), 0)
+    variance = abs(xp.diagonal(known, axis1=-2, axis2=-1))[..., None]
+    scale = xp.where(variance == 0, 1, variance) ** -0.5
+    balanced = known * scale * scale.mT
     faults = {
         "the covariance matrix must be finite": ~finite,
-        "the covariance matrix must be symmetric": (abs(balanced - balanced.mT).max((-2, -1)) > slack) & (xp is np),
-        "this is no covariance matrix: it gives some combination a negative variance": ~xp.isfinite(root).all((-2, -1)),
+        "the covariance matrix must be symmetric": ((balanced - balanced.mT).max((-2, -1)) > slack) & (xp is np),
+        "this is no covariance matrix: it gives some combination a negative variance": ~is_definite(
+            balanced + slack * np.eye(cov.shape[-1], dtype=cov.dtype)
+        ),
     }
     for message, fault in faults.items():
-        if xp is np and fault.all():
+        if xp is np and every(fault):
             raise DataError(message)
-        cov = xp.where(fault[..., None, None], xp.nan, cov)
+        cov = xp.where(fault[..., None, None], xp.nan, cov) if xp is not np or fault.any() else cov
     return cov

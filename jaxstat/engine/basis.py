@@ -1,13 +1,13 @@
 """An orthonormal basis of a design's columns on a set of rows, with the aliased columns found and set aside."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, assign, for_loop, namespace
+from jaxstat.backend import Array, assign, every, for_loop, namespace
 from jaxstat.engine.designs import Stacked
-from jaxstat.engine.linalg import condition, inverse_root, invert_upper, qr_triangle, vecmat
+from jaxstat.engine.linalg import inverse_root, invert_upper, long_product, qr_triangle, trusted_root, vecmat
 from jaxstat.engine.problem import Gaps, recentre
 
 
@@ -64,19 +64,54 @@ def orthonormalise(columns: Array, used: Array, intercept: bool, allowed: Array 
         shift = shift + xp.where(np.arange(shift.shape[1]) > 0, mean, 0)
         centred = columns - shift[..., None]
     centred = centred if xp is np and used.all() and len(centred) == len(used) else centred * used[:, None]
-    basis = _by_products(centred, shift, count) if xp is np and allowed is None and ridge is None else None
+    basis = None
+    if xp is np and ridge is None:
+
+        def misfit(relations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            left = relations @ centred[0]
+            return np.vecdot(left, left) / count.item(), left @ centred[0].T / count.item()
+
+        basis = basis_by_products(long_product(centred, centred) / count, shift, misfit)
+        basis = basis if basis is None or allowed is None or every(allowed | ~basis.kept) else None
     basis = basis or basis_of(qr_triangle(centred), shift, count[:, 0, 0], allowed, ridge)
     return basis._replace(columns=basis.transform @ centred)
 
 
-def _by_products(centred: np.ndarray, shift: np.ndarray, count: np.ndarray) -> Basis | None:
-    """From a Gram matrix, which is several times quicker, if its conditioning shows that nothing is lost."""
-    gram, eps = centred @ centred.mT / count, float(np.finfo(centred.dtype).eps)
-    spread, root = np.sqrt(np.einsum("bpp->bp", gram)), inverse_root(gram)
-    varies = (spread > eps**0.5 * np.abs(shift) + np.finfo(centred.dtype).tiny ** 0.4).all()
-    if not (varies and (condition(gram, root, spread) < eps**-0.2).all()):
+def basis_by_products(gram: np.ndarray, shift: np.ndarray, misfit: Callable[[np.ndarray], Any]) -> Basis | None:
+    """`basis_of`, from the centred columns' mean products; None unless each column is plainly kept or plainly aliased.
+
+    Products can only suggest that a column is aliased. `misfit` settles it on the rows: for some combinations of the
+    columns, it gives their mean squares and their mean products with every column.
+    """
+    eps, spread = float(np.finfo(gram.dtype).eps), np.sqrt(gram.diagonal(0, 1, 2))
+    varies = spread > eps**0.5 * np.abs(shift) + np.finfo(gram.dtype).tiny ** 0.4
+    if every(varies) and (root := trusted_root(gram)) is not None:
+        return Basis(None, shift, root.mT, gram @ root, varies, np.zeros_like(gram), np.zeros_like(shift))
+    size, identity = np.where(spread > 0, spread, 1), np.eye(gram.shape[-1])
+    balanced = gram / size[..., None] / size[:, None]
+    if len(gram) > 1 or gram.dtype != np.float64 or not every(np.isfinite(balanced) & (size > 1e-120)):
         return None
-    return Basis(None, shift, root.mT, gram @ root, spread > 0, np.zeros_like(gram), np.zeros_like(shift))
+    # A little on the diagonal lets the factorisation pass over an aliased column.
+    kept = inverse_root(balanced + 1e-11 * identity).diagonal(0, 1, 2) < 1e3
+    root = None if every(kept) else trusted_root(np.where(kept[..., None] & kept, balanced, identity))
+    if root is None or not every(varies | ~kept):
+        return None
+    root, lost = root[0] * kept, np.flatnonzero(~kept)
+    inverse = balanced[0] @ root
+    found = identity[lost] - inverse[lost] @ root.T
+    squares, products = misfit(found / size)
+    change = products / size @ root
+    found -= change @ root.T
+    rounding = column_rounding(spread / size, shift / size)
+    # What is left must be no more than rounding, and must not rest on later columns.
+    noise = np.abs(found) @ rounding[0]
+    later = np.where(np.arange(len(identity)) > lost[:, None], np.abs(found), 0).max(-1)
+    if not every((squares - np.vecdot(change, change) <= noise**2 / 4) & (later <= noise)):
+        return None
+    length = np.where(kept, 1 / np.where(kept, root.diagonal(), 1), 0)
+    relations = root.T * length.T
+    relations[lost] = found
+    return _from_relations((relations[None], inverse[None], length, kept), shift, size, spread / size)
 
 
 def basis_of(triangle: Array, shift: Array, count: Array, allowed: Array, ridge: Array) -> Basis:
@@ -95,12 +130,15 @@ def basis_of(triangle: Array, shift: Array, count: Array, allowed: Array, ridge:
     size = xp.where(size > 0, size, 1)
     triangle = triangle / size[..., None]
 
-    eps = float(np.finfo(size.dtype).eps)
     spread = xp.sqrt((triangle * triangle).sum(-1))
-    rounding = column_rounding(spread, shift / size)
     allowed = xp.ones(size.shape, bool) if allowed is None else allowed
-    relations, inverse, length, kept = gram_schmidt(triangle, rounding, allowed)
+    return _from_relations(gram_schmidt(triangle, column_rounding(spread, shift / size), allowed), shift, size, spread)
 
+
+def _from_relations(found: tuple[Array, ...], shift: Array, size: Array, spread: Array) -> Basis:
+    """From `gram_schmidt`'s results for the columns over `size`, whose lengths are then `spread`."""
+    (relations, inverse, length, kept), xp = found, namespace(spread)
+    eps, rounding = float(np.finfo(size.dtype).eps), column_rounding(spread, shift / size)
     transform = xp.where(kept[..., None], relations / xp.where(kept, length, 1)[..., None], 0)
     noise = (xp.abs(relations) * rounding[:, None]).sum(-1)
     # Entries of a null vector within their own rounding error are exactly zero.

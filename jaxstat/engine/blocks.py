@@ -2,14 +2,15 @@
 
 import contextvars
 import operator
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, reduce
+from contextlib import contextmanager, suppress
+from functools import cache, partial, reduce
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,6 @@ from jax import lax
 from jaxstat.backend import Array
 from jaxstat.engine.memory import core_count, floor_power
 
-if TYPE_CHECKING:
-    from threadpoolctl import ThreadpoolController
-
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -30,7 +28,8 @@ PROGRESS_DELAY = 2.0
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 _blas_lock = threading.Lock()
-_blas_limits: list[Any] = []
+_blas_users: list[list[tuple[Any, int]]] = []
+_idle_workers: list[SimpleQueue] = []
 
 
 def in_worker() -> bool:
@@ -94,14 +93,12 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str, count: 
     # Not `ThreadPoolExecutor`: Ctrl-C can catch the main thread holding one of its locks, and then it never stops.
     waiting, results = enumerate(blocks), {}
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
-    gate: SimpleQueue[None] = SimpleQueue()
-    stopped = False
+    finished: SimpleQueue[None] = SimpleQueue()
+    stopped, started = False, 0
 
     def serve() -> None:
         _in_worker.set(True)
         try:
-            # A thread that set to work at once could keep the others from being started for milliseconds.
-            gate.get()
             for index, block in waiting:
                 if stopped:
                     return
@@ -110,26 +107,42 @@ def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str, count: 
         except BaseException as error:
             outcomes.put(error)
 
-    threads = [
-        threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True) for _ in range(count)
-    ]
-    started = []
     try:
-        for thread in threads:
-            thread.start()
-            started.append(thread)
-        for _ in threads:
-            gate.put(None)
+        # A thread that set to work at once could keep the others from being started for milliseconds.
+        for inbox in [_idle_worker() for _ in range(count)]:
+            inbox.put((partial(contextvars.copy_context().run, serve), finished))
+            started += 1
         for error in with_progress((outcomes.get() for _ in blocks), len(blocks), label):
             if error is not None:
                 raise error
     finally:
         stopped = True
-        for _ in threads:
-            gate.put(None)
-        for thread in started:
-            thread.join()
+        for _ in range(started):
+            finished.get()
     return [results[index] for index in range(len(blocks))]
+
+
+def _idle_worker() -> SimpleQueue:
+    """Its inbox. Workers are kept, because starting them takes as long as a pass over a million numbers."""
+    with suppress(IndexError):
+        return _idle_workers.pop()
+    inbox: SimpleQueue = SimpleQueue()
+
+    def run_one(task: Callable[[], None], finished: SimpleQueue) -> SimpleQueue:
+        task()
+        _idle_workers.append(inbox)
+        return finished
+
+    def serve() -> None:
+        while True:
+            run_one(*inbox.get()).put(None)
+
+    threading.Thread(target=serve, name="jaxstat", daemon=True).start()
+    return inbox
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_workers.clear)
 
 
 @contextmanager
@@ -139,24 +152,25 @@ def host_arithmetic() -> Iterator[None]:
     The blocks have the cores, and BLAS's own threads would spin on them for 0.1 s after each product.
     """
     with _blas_lock:
-        _blas_limits.append(
-            None if _blas_limits else _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
-        )
+        libraries = [] if _blas_users else _blas_libraries("scipy.linalg" in sys.modules)
+        _blas_users.append([(library, library.num_threads) for library in libraries])
+        for library in libraries:
+            library.set_num_threads(1)
     try:
         with np.errstate(all="ignore"):
             yield
     finally:
         with _blas_lock:
-            if (limit := _blas_limits.pop()) is not None:
-                limit.restore_original_limits()
+            for library, count in _blas_users.pop():
+                library.set_num_threads(count)
 
 
 @cache
-def _thread_pools(with_scipy: bool) -> "ThreadpoolController":
+def _blas_libraries(with_scipy: bool) -> list[Any]:
     """Looked up again once SciPy, which XLA's factorisations call, has loaded a BLAS of its own."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 def with_progress(results: Iterable[R], total: int | None, label: str, unit: str = "block") -> Iterator[R]:

@@ -4,17 +4,18 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from jaxstat.backend import Array, choose, namespace, update_members, while_loop
+from jaxstat.backend import Array, choose, every, namespace, update_members, while_loop
 from jaxstat.engine.basis import orthonormalise
 from jaxstat.engine.boundary import feasible_start, maximise_bounded, soften
 from jaxstat.engine.designs import Stacked, to_columns
-from jaxstat.engine.firth import Penalised
+from jaxstat.engine.firth import maximise_penalised
 from jaxstat.engine.gaps import coefficient_limits
 from jaxstat.engine.likelihood import Likelihood
 from jaxstat.engine.newton import Policy, newton
 from jaxstat.engine.overdispersion import Peak
-from jaxstat.engine.problem import Census, Gaps, Problem, Rows, Settings, Solution, recentre
+from jaxstat.engine.problem import Census, Gaps, Problem, Rows, Settings, Solution, design_row_sizes, recentre
 from jaxstat.engine.quick import Estimates, complete, conclude, least_squares, leave_basis, member_rows
 from jaxstat.engine.separation import Partition, remove_separated, suspect_rows
 from jaxstat.engine.sources import InMemory
@@ -39,8 +40,9 @@ def prepare(settings: Settings, problem: Problem, count: int) -> tuple[Array, Ro
     """Finite columns, clean rows, and a basis on all the rows in use."""
     xp = namespace(*problem)
     columns = to_columns(problem.X if problem.X.ndim == 3 else problem.X[None], settings.intercept)
-    rows, census = member_rows(problem, settings, xp.abs(columns).sum(-2), count)
-    columns = xp.where(xp.isfinite(columns), columns, 0)
+    sizes = design_row_sizes(columns.mT) if xp is np else xp.abs(columns).sum(-2)
+    rows, census = member_rows(problem, settings, sizes, count)
+    columns = columns if xp is np and every(np.isfinite(sizes)) else xp.where(xp.isfinite(columns), columns, 0)
     used = (rows.weight > 0) & census.valid[:, None]
     if isinstance(settings.family, GLMFamily) and settings.family.is_bounded:
         # A row that no coefficient can move, and that sits on the edge it favours, has nothing to say.
@@ -110,11 +112,7 @@ def _start(
 def _fit_firth(settings: Settings, likelihood: Likelihood, start: Array) -> Estimates:
     start = default_start(likelihood, settings.intercept) if start is None else start
     policy = Policy(settings.tol, settings.max_iter, persistent=True)
-    end = newton(Penalised(likelihood), start, policy)
-    curvature = likelihood.evaluate(end.estimate, True).curvature
-    assert curvature is not None
-    peak = Peak(end.estimate, curvature.root, end.n_iter, end.converged & curvature.proper)
-    return complete(likelihood, settings, peak, policy)
+    return complete(likelihood, settings, maximise_penalised(likelihood, start, policy), policy)
 
 
 def _fit_glm(

@@ -8,9 +8,17 @@ import numpy as np
 from jax import lax
 
 from jaxstat.backend import Array, aligned_empty, namespace
-from jaxstat.engine.blocks import spans, sum_tiles
+from jaxstat.engine.blocks import run_blocks, spans, sum_tiles
 from jaxstat.engine.devices import kernel_elements
-from jaxstat.engine.linalg import is_long, long_product
+from jaxstat.engine.linalg import is_long, long_product, weighted_products
+from jaxstat.engine.memory import block_elements
+
+NEAR_ORIGIN = 3.0
+"""In spreads: a column whose mean is within this of zero costs its products at most one digit if it is not centred."""
+
+
+WIDE_FROM = 64
+"""From this many columns, a CPU's time goes on the information, which BLAS forms in half the time that XLA does."""
 
 
 def tiled_from() -> int:
@@ -47,10 +55,13 @@ class Stacked(NamedTuple):
         return namespace(slope).einsum("...pn,...n->...p", self.columns, slope)
 
     def information(self, curvature: Array) -> Array:
-        weighted = self.columns * curvature[:, None]
-        if isinstance(weighted, np.ndarray) or is_long(weighted):
-            return long_product(weighted, self.columns)
-        return lax.dot_general(weighted, self.columns, (((2,), (2,)), ((0,), (0,))))
+        if namespace(self.columns, curvature) is np or is_long(curvature):
+            return weighted_products(self.columns, curvature)
+        return lax.dot_general(self.columns * curvature[:, None], self.columns, (((2,), (2,)), ((0,), (0,))))
+
+    def whitened(self, root: Array) -> Array:
+        """`root' X'`: from `(B, p, p)` to `(B, p, n)`."""
+        return root.mT @ self.columns
 
 
 class Shared(NamedTuple):
@@ -89,7 +100,7 @@ class Shared(NamedTuple):
         (p, n), xp = self.columns.shape, namespace(self.columns, curvature)
         if self.products is None and (p > 3 * len(curvature) or len(curvature) < 4):
             if xp is np:
-                return np.stack([(self.columns * row).dot(self.columns.T) for row in curvature])
+                return np.stack([self._of_member(row) for row in curvature])
             return lax.map(lambda row: (self.columns * row) @ self.columns.T, curvature.astype(self.columns.dtype))
         place = np.zeros((p, p), np.int32)
         place[np.triu_indices(p)] = np.arange(p * (p + 1) // 2)
@@ -110,6 +121,13 @@ class Shared(NamedTuple):
         else:
             pairs = lax.optimization_barrier(sum_tiles(of_rows, n, length))
         return pairs[place].transpose(2, 0, 1)
+
+    def _of_member(self, weight: np.ndarray) -> np.ndarray:
+        """A resample leaves out over a third of the rows."""
+        used = np.flatnonzero(weight)
+        if len(used) > 0.8 * len(weight):
+            return weighted_products(self.columns, weight.astype(self.columns.dtype, copy=False))
+        return weighted_products(self.columns.take(used, 1), weight[used].astype(self.columns.dtype, copy=False))
 
 
 class Masked(NamedTuple):
@@ -158,6 +176,10 @@ class RowBlock(NamedTuple):
     X: Array
     shift: Array
     """What is yet to be taken from each column of `X`; None where there is no intercept."""
+    near: bool = False
+    """Whether the shift is so small that it can be taken from the products, not from the rows."""
+    rough: bool = False
+    """Whether `information` and `whitened` may work in single precision."""
 
     def predict(self, coef: Array) -> Array:
         if self.shift is None:
@@ -173,20 +195,37 @@ class RowBlock(NamedTuple):
         return namespace(slope).concatenate([total, product - total * self.shift])[None]
 
     def information(self, curvature: Array) -> Array:
-        xp = namespace(self.X, curvature)
-        weight = curvature[0]
-        centred = self.X - (0 if self.shift is None else self.shift)
-        border = weight.dot(centred)[None]
-        if xp is np and weight.min() >= 0:
-            # BLAS forms a matrix's product with itself in half the operations.
-            centred *= np.sqrt(weight)[:, None]
-            inner = centred.T.dot(centred)
+        xp, weight = namespace(self.X, curvature), curvature[0]
+        rows = self.X if self.near or self.shift is None else self.X - self.shift
+        if self.rough:
+            scaled = np.multiply(rows, np.sqrt(weight)[:, None], out=np.empty_like(rows, np.float32))
+            inner = scaled.T.dot(scaled).astype(rows.dtype)
         else:
-            inner = (centred.T * weight) @ centred
+            inner = weighted_products(rows.T, weight)
         if self.shift is None:
             return inner[None]
-        top = xp.concatenate([weight.sum()[None, None], border], axis=1)
-        return xp.concatenate([top, xp.concatenate([border.T, inner], axis=1)])[None]
+        total, border = weight.sum(keepdims=True), weight.dot(rows)
+        if self.near:
+            half = border - total / 2 * self.shift
+            inner, border = (
+                inner - xp.stack([half, self.shift], 1) @ xp.stack([self.shift, half]),
+                border - total * self.shift,
+            )
+        top = xp.concatenate([total, border])[None]
+        return xp.concatenate([top, xp.concatenate([border[:, None], inner], axis=1)])[None]
+
+    def whitened(self, root: Array) -> Array:
+        """`root' X'` on the host: from `(1, p, r)` to `(1, r, n)`. A triangular root's zeros are passed over."""
+        slopes = root[0, int(self.shift is not None) :]
+        rows = self.X if self.near or self.shift is None else self.X - self.shift
+        constant = 0 if self.shift is None else root[0, 0] - self.shift @ slopes if self.near else root[0, 0]
+        rows, slopes = (a.astype(np.float32 if self.rough else root.dtype, copy=False) for a in (rows, slopes))
+        white = np.empty((slopes.shape[1], len(rows)), rows.dtype)
+        for at in spans(len(white), max(len(white) // 4 + 1, 48)):
+            used = len(slopes) if slopes[at.stop :, at].any() else at.stop
+            np.matmul(slopes[:used, at].T, rows[:, :used].T, out=white[at])
+        white += np.reshape(constant, (-1, 1)).astype(white.dtype)
+        return white[None]
 
 
 def to_columns(X: Array, intercept: bool) -> Array:
@@ -195,7 +234,9 @@ def to_columns(X: Array, intercept: bool) -> Array:
     ones = xp.ones((*X.shape[:-2], int(intercept), X.shape[-2]), X.dtype)
     if xp is np:
         columns = np.empty((*X.shape[:-2], X.shape[-1] + intercept, X.shape[-2]), X.dtype)
-        return np.concatenate([ones, X.mT], axis=-2, out=columns)
+        blocks = spans(X.shape[-2], max(2 * block_elements() // max(X[..., :1, :].size, 1), 512))
+        run_blocks(lambda at: np.concatenate([ones[..., at], X.mT[..., at]], -2, columns[..., at]), blocks, "reading")
+        return columns
     return xp.concatenate([ones, X.mT], axis=-2)
 
 

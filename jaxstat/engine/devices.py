@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxstat.backend import Array, allowing, compile_kernel, host_device, sharding_on
+from jaxstat.backend import Array, allowing, compile_kernel, host_device, sharding_on, take
 from jaxstat.engine.blocks import in_worker, padded_length, run_blocks, spans
 from jaxstat.engine.memory import block_elements, core_count, floor_power, memory_budget
 
@@ -42,10 +42,15 @@ def _is_global(group: tuple[Any, ...]) -> bool:
     return group[0].process_index != group[-1].process_index
 
 
+def own_places(group: tuple[Any, ...]) -> list[int]:
+    """Where this host's devices stand in `group`."""
+    return [i for i, device in enumerate(group) if device.process_index == jax.process_index()]
+
+
 @contextmanager
 def using(group: Any) -> Iterator[None]:
-    """Work on these devices, in this thread and in its workers. None changes nothing."""
-    token = _chosen.set(_chosen.get() if group is None else tuple(group))
+    """Work on these devices, in this thread and in its workers."""
+    token = _chosen.set(tuple(group))
     try:
         yield
     finally:
@@ -110,57 +115,57 @@ def run_members(
     static: Hashable,
     common: tuple[Any, ...],
     load: Callable[[slice], Any],
-    store: Callable[[slice, Any], None],
+    store: Callable[[slice, Any], Any] | None,
     blocks: list[slice],
     dtype: Any,
     label: str = "fitting",
     compiled: bool = True,
-) -> None:
+    parallel: bool = True,
+) -> list[Any]:
     """`store(at, kernel(static, load(at), *common))` for each block, whose loads must all have one shape.
 
-    The kernel's results lead with the members, and what `load` added to them is cut off. If it is not `compiled`, it
-    runs on the NumPy arrays themselves.
+    The kernel's results lead with the members, and what `load` added to them is cut off. Without a `store` they are
+    returned as they are. If the kernel is not `compiled`, it runs on the NumPy arrays themselves.
     """
 
-    def finish(at: slice, result: Any) -> None:
-        store(at, jax.tree.map(lambda field: field[: at.stop - at.start], result))
+    def finish(at: slice, result: Any) -> Any:
+        result = take(result, slice(at.stop - at.start))
+        return result if store is None else store(at, result)
 
-    if not compiled:
-        run_blocks(lambda at: finish(at, kernel(static, load(at), *common)), blocks, label)
-        return
-    if not blocks:
-        return
+    if not (compiled and blocks):
+        return run_blocks(lambda at: finish(at, kernel(static, load(at), *common)), blocks, label, parallel=parallel)
     group, common = devices(dtype), replicate(common, dtype)
-    own = [i for i, device in enumerate(group) if device.process_index == jax.process_index()]
+    own = own_places(group)
 
-    def one_each(turn: slice) -> None:
+    def one_each(turn: slice) -> list[Any]:
         dealt = blocks[turn]
         # A device with no block of its own repeats the last.
         wanted = [min(i, len(dealt) - 1) for i in own]
         loads = run_blocks(load, dealt[wanted[0] : wanted[-1] + 1], label)
         results = run_sharded(kernel, static, shard([loads[i - wanted[0]] for i in wanted], dtype), common, dtype)
-        for i, at in enumerate(dealt):
-            finish(at, jax.tree.map(lambda field, i=i: field[i], results))
+        return [finish(at, take(results, i)) for i, at in enumerate(dealt)]
 
-    def alone(at: slice) -> None:
+    def alone(at: slice) -> Any:
         part = load(at)
         with allowing(dtype):
             result = compile_kernel(kernel, static, (part, *common), _sharding(group, False))(part, *common)
-        finish(at, jax.tree.map(np.asarray, result))
+        return finish(at, jax.tree.map(np.asarray, result))
 
     # An accelerator's blocks are large, and two more than it is working on keep it fed.
     threads = None if group[0].platform == "cpu" else 3
     if len(group) == 1:
-        run_blocks(alone, blocks, label, threads=threads)
-    else:
-        with using(group):
-            run_blocks(one_each, spans(len(blocks), len(group)), label, parallel=not _is_global(group), threads=threads)
+        return run_blocks(alone, blocks, label, parallel=parallel, threads=threads)
+    turns, parallel = spans(len(blocks), len(group)), parallel and not _is_global(group)
+    with using(group):
+        return [
+            part for turn in run_blocks(one_each, turns, label, parallel=parallel, threads=threads) for part in turn
+        ]
 
 
 def shard(parts: list[Any], dtype: Any) -> Any:
     """From a pytree for each of this host's devices to arrays whose first axes are split among all the devices."""
     group = devices(dtype)
-    own = [device for device in group if device.process_index == jax.process_index()]
+    own = [group[i] for i in own_places(group)]
 
     def join(*pieces: Array) -> Array:
         shape = (len(group) * len(pieces[0]), *pieces[0].shape[1:])

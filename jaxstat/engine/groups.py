@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.engine.batch import Members, Results, fit_batch
+from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.blocks import padded_length, run_blocks
+from jaxstat.engine.members import Members, Results
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.single import fit_single
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.curvature import joint_curvature, plain_curvature, repaired_curvature
 from jaxstat.engine.designs import Design, Stacked, row_totals
-from jaxstat.engine.linalg import matvec, vecmat
+from jaxstat.engine.linalg import is_unit, matvec, vecmat
 from jaxstat.engine.newton import Curvature, Evaluation
 from jaxstat.engine.problem import Rows
 from jaxstat.engine.sources import InMemory, Source
@@ -20,6 +20,8 @@ LEAST_SQUARES_DIGITS = 0.19
 
 def weigh(rows: Rows, values: Array) -> Array:
     """Weight times value, and zero in a row that is left out whatever its value."""
+    if is_unit(rows.weight) and np.shape(values) == rows.weight.shape:
+        return values
     return namespace(values, rows.weight).where(rows.weight > 0, rows.weight * values, 0)
 
 
@@ -114,20 +116,22 @@ class Likelihood(NamedTuple):
         )
 
     def regress(self, working: Callable[[Design, Rows], tuple[Array, Array]]) -> tuple[Array, Curvature]:
-        """Weighted least squares. `working` gives each row's weight factor and that factor times its response."""
+        """Weighted least squares. `working` gives each row's weight factor, or None, and that times its response."""
 
         def sums(design: Design, rows: Rows) -> tuple[Array, Array]:
             bend, target = working(design, rows)
-            return self._gather(design, weigh(rows, bend)), design.score(weigh(rows, target))
+            return self._gather(design, rows.weight if bend is None else weigh(rows, bend)), design.score(
+                weigh(rows, target)
+            )
 
         information, moment = self.source.total(sums)
         curvature = self._factor(information)
         return solve_with(curvature.root, moment), curvature
 
-    def average(self, values: Callable[[Rows], Array] = lambda rows: rows.y) -> Array:
-        """Each member's weighted mean, as `(B, 1)`."""
+    def average(self) -> Array:
+        """Each member's weighted mean response, as `(B, 1)`."""
         total, weight = self.source.without_columns.total(
-            lambda _, rows: (row_totals(rows.weight * values(rows)), row_totals(rows.weight))
+            lambda _, rows: (row_totals(weigh(rows, rows.y)), row_totals(rows.weight))
         )
         return (total / namespace(weight).where(weight > 0, weight, 1))[:, None]
 
@@ -138,7 +142,7 @@ class Likelihood(NamedTuple):
         def target(rows: Rows) -> Array:
             return rows.y - level if rows.offset is None else rows.y - level - rows.offset
 
-        coef, curvature = self.regress(lambda _, rows: (1, target(rows)))
+        coef, curvature = self.regress(lambda _, rows: (None, target(rows)))
 
         def sums(design: Design, rows: Rows) -> tuple[Array, Array]:
             residual = target(rows) - design.predict(coef)

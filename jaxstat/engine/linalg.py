@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from jaxstat.backend import Array, for_loop, namespace
+from jaxstat.backend import Array, every, for_loop, namespace
 from jaxstat.engine.blocks import run_blocks, spans
 
 _ELIMINATION_MAX = 24
@@ -19,11 +19,23 @@ _RUN = 2048
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
+    if _is_for_blas(matrix, vector):
+        return (matrix @ vector[..., None])[..., 0]
     return (matrix * vector[..., None, :]).sum(-1)
 
 
 def vecmat(vector: Array, matrix: Array) -> Array:
+    if _is_for_blas(matrix, vector):
+        return (vector[..., None, :] @ matrix)[..., 0, :]
     return (matrix * vector[..., :, None]).sum(-2)
+
+
+def _is_for_blas(matrix: Array, vector: Array) -> bool:
+    return type(matrix) is type(vector) is np.ndarray and matrix.shape[-1] * matrix.shape[-2] > 1024
+
+
+def column_squares(matrix: Array) -> Array:
+    return np.einsum("...pn,...pn->...n", matrix, matrix) if type(matrix) is np.ndarray else (matrix**2).sum(-2)
 
 
 def is_long(values: Array) -> bool:
@@ -34,6 +46,9 @@ def is_long(values: Array) -> bool:
 def long_product(first: Array, second: Array) -> Array:
     """`first @ second.mT`, over a last axis of rows, in runs if it `is_long`."""
     n = first.shape[-1]
+    if type(first) is type(second) is np.ndarray and first.ndim == second.ndim == 2 and not is_long(first):
+        # Unlike `@`, this lets other threads run when the result is small.
+        return first.dot(second.T)
     if not is_long(first):
         return first @ second.mT
     xp, whole = namespace(first, second), n - n % _RUN
@@ -43,12 +58,31 @@ def long_product(first: Array, second: Array) -> Array:
     return runs.sum(-3) + first[..., whole:] @ second[..., whole:].mT
 
 
+def unit_weights(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Ones that take no memory, and that `is_unit` knows at a glance so that nothing is multiplied by them."""
+    return np.ndarray(shape, dtype, np.ones(1, dtype).tobytes(), 0, (0,) * len(shape))
+
+
+def is_unit(weight: Array) -> bool:
+    return type(weight) is np.ndarray and not any(weight.strides) and weight.size > 0 and weight.item(0) == 1
+
+
+def weighted_products(columns: Array, weight: Array) -> Array:
+    """`(columns * weight) @ columns.mT`. BLAS forms a matrix's product with itself in half the operations."""
+    if is_unit(weight):
+        return long_product(columns, columns) + np.zeros((*weight.shape[:-1], 1, 1), weight.dtype)
+    if namespace(columns, weight) is np and columns.shape[-2] > 8 and weight.min(initial=0) >= 0:
+        scaled = columns * np.sqrt(weight)[..., None, :]
+        return long_product(scaled, scaled)
+    return long_product(columns * weight[..., None, :], columns)
+
+
 def inverse_root(matrix: Array) -> Array:
     """For each `(p, p)` matrix, a triangular `root` with inverse `root @ root.T`. NaN if not positive definite."""
     if matrix.shape[-1] <= _ELIMINATION_MAX and len(matrix) > 1:
         return _by_elimination(matrix)
     if isinstance(matrix, np.ndarray):
-        return np.stack([_by_numpy(member) for member in matrix])
+        return _by_numpy(matrix[0])[None] if len(matrix) == 1 else np.stack([_by_numpy(member) for member in matrix])
     return lax.map(_by_lapack, matrix)
 
 
@@ -76,7 +110,7 @@ def _by_elimination(matrix: Array) -> Array:
 
 def _by_numpy(matrix: np.ndarray) -> np.ndarray:
     try:
-        return invert_upper(np.linalg.cholesky(matrix, upper=True))
+        return invert_upper(np.linalg.cholesky(matrix.T).T)
     except np.linalg.LinAlgError:
         return np.full_like(matrix, np.nan)
 
@@ -84,7 +118,7 @@ def _by_numpy(matrix: np.ndarray) -> np.ndarray:
 def invert_upper(upper: np.ndarray) -> np.ndarray:
     """By halves. NumPy has no inverse for a triangle, and its general one takes eight times the work."""
     half = len(upper) // 2
-    if half < 24:
+    if half < 14:
         return np.linalg.inv(upper)
     inverse = np.zeros_like(upper)
     inverse[:half, :half] = first = invert_upper(upper[:half, :half])
@@ -210,6 +244,10 @@ def orient(vectors: Array) -> Array:
     return vectors * xp.where(xp.take_along_axis(vectors, xp.argmax(near, -2)[..., None, :], -2) < 0, -1, 1)
 
 
+def is_false(flag: Array) -> bool:
+    return flag is False or flag is np.False_
+
+
 def balanced_root(matrix: Array, excused: Array = False) -> tuple[Array, Array, Array]:
     """For covariances with any leading axes: their scales, `inverse_root` of their correlations, and the singular ones.
 
@@ -217,6 +255,8 @@ def balanced_root(matrix: Array, excused: Array = False) -> tuple[Array, Array, 
     """
     xp, q = namespace(matrix), matrix.shape[-1]
     variance = xp.diagonal(matrix, axis1=-2, axis2=-1)
+    if xp is np and matrix.ndim == 2 and is_false(excused) and (root := trusted_root(matrix, 0.5)) is not None:
+        return np.sqrt(variance), root * np.sqrt(variance)[:, None], np.False_
     lost = excused | ~((variance > 0).all(-1) & xp.isfinite(matrix).all((-2, -1)))
     scale = xp.sqrt(xp.where(lost[..., None], 1, variance))
 
@@ -240,8 +280,30 @@ def absolute_root(matrix: Array, floor: float) -> Array:
 def condition(matrix: Array, root: Array, scale: Array) -> Array:
     """Within a factor `p` of the condition number of `matrix` once its variables are divided by `scale`."""
     xp = namespace(matrix, root)
-    strength = (xp.diagonal(matrix, axis1=-2, axis2=-1) / scale**2).mean(-1)
-    return strength * ((root * scale[..., None]) ** 2).sum((-2, -1)) / matrix.shape[-1]
+    strength = (xp.diagonal(matrix, axis1=-2, axis2=-1) / scale**2).sum(-1)
+    return strength * (column_squares(root.mT) * scale**2).sum(-1) / matrix.shape[-1] ** 2
+
+
+@np.errstate(all="ignore")
+def trusted_root(gram: np.ndarray, digits: float = 0.2) -> np.ndarray | None:
+    """`inverse_root` of Gram matrices; None unless forming them cost at most this share of the digits that a QR
+    factorisation, which is several times slower, would keep.
+    """
+    limits, spread = np.finfo(gram.dtype), np.sqrt(gram.diagonal(0, -2, -1))
+    if not every(spread > limits.tiny**0.4):
+        return None
+    root = inverse_root(gram.reshape(-1, *gram.shape[-2:])).reshape(gram.shape)
+    return root if every(condition(gram, root, spread) < float(limits.eps) ** -digits) else None
+
+
+def is_definite(matrix: Array) -> Array:
+    if isinstance(matrix, np.ndarray) and matrix.ndim == 2:
+        try:
+            return np.isfinite(np.linalg.cholesky(matrix)[-1, -1])
+        except np.linalg.LinAlgError:
+            return np.False_
+    root = inverse_root(matrix.reshape(-1, *matrix.shape[-2:])).reshape(matrix.shape)
+    return namespace(matrix).isfinite(root).all((-2, -1))
 
 
 def stacked_triangle(first: np.ndarray, second: np.ndarray) -> np.ndarray:

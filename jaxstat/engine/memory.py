@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from numbers import Real
 
 from jaxstat.errors import DataError
@@ -55,10 +56,15 @@ def block_elements() -> int:
     return min(floor_power(max(budget // (3072 + 512 * core_count()), 1024)), _CACHE_ELEMENTS)
 
 
-def check_memory(size: int, purpose: str, advice: str) -> None:
+@cache
+def total_memory() -> int:
     import psutil
 
-    limit = psutil.virtual_memory().total // 2
+    return psutil.virtual_memory().total
+
+
+def check_memory(size: int, purpose: str, advice: str) -> None:
+    limit = total_memory() // 2
     if size > limit:
         raise DataError(
             f"{purpose} need {size / 2**30:,.1f} GiB, and half the memory is {limit / 2**30:,.1f}. {advice}"

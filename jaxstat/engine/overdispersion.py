@@ -27,7 +27,7 @@ def add_theta(likelihood: Likelihood, poisson: Peak, policy: Policy) -> tuple[Pe
     xp, coef = namespace(poisson.point), poisson.point
 
     def moments(design: Design, rows: Rows) -> tuple[Array, ...]:
-        mean = likelihood.family.first.mean(predictor(design, rows, coef)).value
+        mean = likelihood.family.first.mean_value(predictor(design, rows, coef))
         excess = (rows.y - mean) ** 2 - rows.y
         return tuple(row_totals(weigh(rows, term)) for term in (excess, mean * mean, excess / mean, mean, 1))
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, aligned_empty
+from jaxstat.backend import Array, aligned_empty, namespace
 from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
 
 
@@ -40,7 +40,8 @@ def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
 
 def pack(solution: tuple[Any, ...]) -> Array:
     """One row for each member."""
-    return jnp.concatenate([field.reshape(len(field), -1) for field in jax.tree.leaves(solution)], axis=1)
+    fields = jax.tree.leaves(solution)
+    return namespace(*fields).concatenate([field.reshape(len(field), -1) for field in fields], axis=1)
 
 
 def unpack(packed: np.ndarray, settings: Settings, p: int, added_rows: int) -> Solution:

@@ -1,13 +1,15 @@
 """What the engine is given and what it returns."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, branch, namespace
+from jaxstat.backend import Array, branch, every, namespace
 from jaxstat.engine.designs import row_totals
+from jaxstat.engine.linalg import is_unit, unit_weights
 from jaxstat.errors import Status
 from jaxstat.families import RowFamily
 
@@ -65,7 +67,7 @@ class Problem(NamedTuple):
 
     @property
     def vectors(self) -> dict[str, Array]:
-        return {name: getattr(self, name) for name in ROW_FIELDS if getattr(self, name) is not None}
+        return {name: field for name, field in zip(ROW_FIELDS, self[1:], strict=False) if field is not None}
 
     @property
     def has_own_weights(self) -> bool:
@@ -89,7 +91,8 @@ class Problem(NamedTuple):
     @property
     def size(self) -> int | None:
         """The number of members, or None for a single fit."""
-        return next((len(field) for field, batched in zip(self, self.batched, strict=True) if batched), None)
+        batched = self.batched
+        return len(self[batched.index(True)]) if True in batched else None
 
     def split(self) -> tuple["Problem", "Problem"]:
         """The batched fields, and the others."""
@@ -101,6 +104,8 @@ class Problem(NamedTuple):
 
     def rows(self, index: Array) -> "Problem":
         X = self.X
+        if isinstance(index, slice) and index == slice(None):
+            return self
         if isinstance(index, np.ndarray) and index.dtype.kind == "i" and isinstance(X, np.ndarray) and X.ndim == 2:
             # Several times faster than indexing, along either memory order.
             X = np.moveaxis(X.T.take(index, 1), 0, -1) if X.flags.f_contiguous else X.take(index, 0)
@@ -110,11 +115,13 @@ class Problem(NamedTuple):
 
     def astype(self, dtype: np.dtype) -> "Problem":
         def cast(field: Array) -> Array:
-            return field.astype(
-                jax.dtypes.canonicalize_dtype(dtype) if isinstance(field, jax.Array) else dtype, copy=False
-            )
+            return field.astype(dtype if namespace(field) is np else jax.dtypes.canonicalize_dtype(dtype), copy=False)
 
-        return Problem(*(None if field is None else cast(field) for field in self))
+        return Problem._make([None if field is None else cast(field) for field in self])
+
+    def within(self, xp: Any, dtype: np.dtype) -> "Problem":
+        """With every field an array of this namespace and type."""
+        return (self if xp is np else jax.tree.map(xp.asarray, self)).astype(dtype)
 
 
 class Rows(NamedTuple):
@@ -126,6 +133,10 @@ class Rows(NamedTuple):
     ridge: Array = None
     """A vector as cleaned; in a source, the penalty's matrix in that source's coordinates."""
     parameters: Array = None
+
+    @property
+    def used(self) -> Array:
+        return np.ones(self.weight.shape, bool) if is_unit(self.weight) else self.weight > 0
 
     def changed(self, change: Callable[[Array], Array]) -> "Rows":
         """With `change` applied to the fields that have a value for each row."""
@@ -220,9 +231,8 @@ def design_row_sizes(X: Array) -> Array:
     sizes = X.dot(ones) if isinstance(X, np.ndarray) and X.ndim == 2 and X.flags.forc else X @ ones
     if not isinstance(X, np.ndarray):
         return branch(namespace(X).isfinite(sizes).all(), lambda: sizes, lambda: abs(X).sum(-1))
-    odd = ~np.isfinite(sizes)
-    if odd.any():
-        sizes[odd] = np.abs(X[odd]).sum(-1)
+    if not every(finite := np.isfinite(sizes)):
+        sizes[~finite] = np.abs(X[~finite]).sum(-1)
     return sizes
 
 
@@ -231,6 +241,12 @@ def clean_rows(problem: Problem, family: RowFamily, row_sizes: Array) -> tuple[R
     y, weights, freq, trials, offset = problem[1:6]
     xp = namespace(row_sizes, *problem)
     factors = [factor for factor in (weights, freq, trials) if factor is not None]
+    if xp is np and _is_clean(problem, family, row_sizes):
+        weight = unit_weights(np.broadcast(row_sizes, y, 0 if offset is None else offset).shape, y.dtype)
+        weight = math.prod(factors, start=weight)
+        nobs = weight.shape[-1] if freq is None else freq.sum(-1, y.dtype)
+        zero = np.zeros(weight.shape[:-1], y.dtype)
+        return Rows(y, weight, offset, problem.ridge, problem.parameters), Census(nobs + zero, zero)
     combined = xp.abs(row_sizes) + xp.abs(y)
     for values in (*factors, offset):
         combined = combined if values is None else combined + xp.abs(values)
@@ -260,6 +276,23 @@ def clean_rows(problem: Problem, family: RowFamily, row_sizes: Array) -> tuple[R
     offset = None if offset is None else xp.where(xp.isfinite(offset), offset, 0)
     rows = Rows(xp.where(admitted, y, HARMLESS_RESPONSE), weight, offset, problem.ridge, problem.parameters)
     return rows, Census(row_totals(repeats), row_totals(xp.where(faulty, xp.inf, (~present).astype(y.dtype))))
+
+
+def _is_clean(problem: Problem, family: RowFamily, row_sizes: np.ndarray) -> bool:
+    """Whether every row counts as it stands, as in most data. Asking costs a tenth of what cleaning does."""
+    y, weights, freq, trials, offset = problem[1:6]
+    ridge, parameters = problem.ridge, problem.parameters
+    if trials is not None or y.dtype.kind != "f":
+        return False
+    for values in (row_sizes, y, weights, freq, offset, ridge, parameters):
+        if values is not None and not every(np.isfinite(values)):
+            return False
+    return (
+        all(factor is None or every(factor > 0) for factor in (weights, freq))
+        and (ridge is None or (ridge.ndim == 1 and every(ridge >= 0)))
+        and (parameters is None or parameters.ndim == 1)
+        and (family.is_least_squares or every(family.admits(y)))
+    )
 
 
 def recentre(values: Array, change: Array) -> Array:

@@ -95,9 +95,9 @@ def _concluded(solution: Solution, coef: Array, steps: Array, solved: Array) -> 
     )
 
 
-def _fit_members(settings: Settings, problem: Problem, solution: Solution) -> Array:
+def _fit_members(settings: Settings, own: tuple[Problem, Solution]) -> Array:
     """A row of the result has the coefficients, the steps taken, and 1 for success."""
-    regression = _Regression.of(settings, problem, solution)
+    regression = _Regression.of(settings, *own)
     return _packed(*regression.solve(Stacked(regression.columns()), _tolerance(settings)))
 
 
@@ -115,7 +115,7 @@ def quantile_traced(settings: Settings, problem: Problem, solution: Solution) ->
     lead, source = solution.status.shape, solution.coef + problem.parameters
     members = jax.tree.map(lambda field: field.reshape(-1, *field.shape[len(lead) :]), solution)
     with jax.default_matmul_precision("highest"):
-        fitted = _unpacked(members, _fit_members(settings, *jax.lax.stop_gradient((problem, members))))
+        fitted = _unpacked(members, _fit_members(settings, jax.lax.stop_gradient((problem, members))))
     fitted = jax.tree.map(lambda field: field.reshape(lead + field.shape[1:]), fitted)
     return fitted._replace(coef=without_derivative(fitted.coef, jax.numpy.nan_to_num(source)))
 
@@ -125,16 +125,11 @@ def quantile_single(settings: Settings, problem: Problem, solution: Solution, co
     member = jax.tree.map(lambda field: field[None], solution)
     if compiled:
         padded = pad(problem, 0, padded_length(max(len(problem.y), 64), 4), settings.dtype)
-        packed = run_compiled(
-            _fit_members,
-            settings,
-            padded,
-            Solution._make([*member[:3], None, None, None, member.status, *[None] * 5]),
-            dtype=settings.dtype,
-        )
+        needed = Solution._make([*member[:3], None, None, None, member.status, *[None] * 5])
+        packed = run_compiled(_fit_members, settings, (padded, needed), dtype=settings.dtype)
         return jax.tree.map(itemgetter(0), _unpacked(member, packed))
     if len(problem.y) < TALL_ROWS or solution.status >= Status.NOT_CONVERGED:
-        return jax.tree.map(itemgetter(0), _unpacked(member, _fit_members(settings, problem, member)))
+        return jax.tree.map(itemgetter(0), _unpacked(member, _fit_members(settings, (problem, member))))
     whole = _Regression.of(settings, problem, member)
     (columns,), used = whole.columns(), whole.weight[0] > 0
     p, n = columns.shape
@@ -185,12 +180,8 @@ def quantile_batch(
         run_blocks(fit_alone, waiting.tolist(), "fitting")
     else:
         blocks = spans(len(waiting), block)
-        run_members(_members_kernel, settings, (), load_block, store, blocks, settings.dtype, compiled=compiled)
+        run_members(_fit_members, settings, (), load_block, store, blocks, settings.dtype, compiled=compiled)
     return _unpacked(solution, packed)
-
-
-def _members_kernel(settings: Settings, own: tuple[Problem, Solution]) -> Array:
-    return _fit_members(settings, *own)
 
 
 def _fit_reweighted(settings: Settings, load: Callable[[Array], Problem], pilot: Solution, packed: np.ndarray) -> None:

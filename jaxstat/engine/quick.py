@@ -1,5 +1,6 @@
 """The common path. It certifies the members that are well posed and marks the rest `NOT_CONVERGED` for `careful`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxstat.backend import Array, branch, choose, namespace
 from jaxstat.engine.basis import Basis, orthonormalise, with_tail
 from jaxstat.engine.boundary import touches_edge
 from jaxstat.engine.designs import Design, Shared, Stacked, centre, row_totals, to_columns
+from jaxstat.engine.firth import Penalised, maximise_penalised
 from jaxstat.engine.likelihood import Likelihood, predictor
 from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
@@ -36,6 +38,15 @@ class Estimates(NamedTuple):
     on_edge: Array = False
     rounding: tuple[Array, Array] | None = None
     """`Likelihood.rounding`, in single precision."""
+
+    def mapped(self, change: Callable[[Array], Array], like: Array) -> "Estimates":
+        """In other coordinates. `change` is linear, on `(B, m, p)` coefficients, of which `like` has as many."""
+
+        def move(columns: Array) -> Array:
+            return None if columns is None else with_tail(change, columns.mT, like).mT
+
+        coef = move(self.coef[..., None])[..., 0]
+        return self._replace(coef=coef, root=move(self.root), expected_root=move(self.expected_root))
 
 
 class SharedDesign(NamedTuple):
@@ -101,7 +112,7 @@ def _least_squares_alike(source: InMemory, settings: Settings) -> Estimates:
         )
         fit = fit._replace(level=fit.level + 0 * fit.coef[:, :1], on_edge=fit.certified & False)
         return jax.tree.map(
-            lambda field: jax.numpy.broadcast_to(field, (len(source.rows.weight), *field.shape[1:])), fit
+            lambda field: namespace(field).broadcast_to(field, (len(source.rows.weight), *field.shape[1:])), fit
         )
 
     return branch((weight == weight[:1]).all(), lambda: fit(weight[:1]), lambda: fit(weight))
@@ -128,7 +139,7 @@ def member_rows(problem: Problem, settings: Settings, row_sizes: Array, count: i
     """`clean_rows`, with a member axis on everything and `count` members on the weights and the census."""
     rows, census = clean_rows(problem, settings.family, row_sizes)
     xp = namespace(rows.weight)
-    rows = jax.tree.map(xp.atleast_2d, rows)
+    rows = Rows._make([field if field is None or field.ndim > 1 else field[None] for field in rows])
     weight = xp.broadcast_to(rows.weight, (count, rows.weight.shape[-1]))
     return rows._replace(weight=weight), Census(*(xp.broadcast_to(field, (count,)) for field in census))
 
@@ -152,6 +163,7 @@ class Cheap(NamedTuple):
     tol: float
     error: float
     """The relative error of its Hessian."""
+    is_sample: bool = False
 
 
 def _in_single(source: InMemory, design: Design) -> Cheap:
@@ -172,6 +184,10 @@ def maximise(
     if family.is_least_squares:
         return least_squares(likelihood, settings)
     start = None if start is None else with_extras(likelihood, start)
+    if settings.firth:
+        start = _near_penalised_maximum(likelihood, cheap, policy, settings.intercept) if start is None else start
+        steady = policy._replace(reuse_curvature=True, final_curvature=False)
+        return complete(likelihood, settings, maximise_penalised(likelihood, start, steady), policy)
     if cheap is None or family.needs_value:
         end = newton(
             likelihood, default_start(likelihood, settings.intercept) if start is None else start, policy, guess
@@ -191,6 +207,19 @@ def maximise(
     return complete(Likelihood(source, settings.family), settings, peak, policy._replace(reuse_curvature=False))
 
 
+def _near_penalised_maximum(likelihood: Likelihood, cheap: Cheap | None, policy: Policy, intercept: bool) -> Array:
+    """For one member on the host. Where rows far outnumber columns the plain maximum is near, if there is one."""
+    loose = policy._replace(reuse_curvature=True, final_curvature=False, extrapolate=True)
+    if cheap is None:
+        early = newton(likelihood, default_start(likelihood, intercept), loose._replace(tol=1e-3, max_iter=5))
+    elif cheap.is_sample:
+        early = _in_two_stages(likelihood, cheap, loose._replace(tol=1e-5, max_iter=6), None, intercept)
+    else:
+        first = Likelihood(cheap.source, likelihood.family, rough=True)
+        early = newton(Penalised(first), default_start(first, intercept), loose._replace(tol=3e-8))
+    return early.estimate if early.converged.all() else default_start(likelihood, intercept)
+
+
 def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: Array, intercept: bool) -> Iterate:
     xp, dtype, narrow = namespace(likelihood.source.scale), likelihood.source.scale.dtype, cheap.source.scale.dtype
     first = Likelihood(cheap.source, likelihood.family, rough=True)
@@ -204,7 +233,7 @@ def _in_two_stages(likelihood: Likelihood, cheap: Cheap, policy: Policy, start: 
     guess = Guess(curvature, drift, xp.where(good, early.rate + cheap.error, 0).astype(dtype))
     point = early.estimate.astype(dtype)
     # What wandered for long in single precision would do so in double; a subsample may be separated by chance alone.
-    hopeless = ~good & (early.n_iter >= 4) & (narrow != dtype)
+    hopeless = ~good & (early.n_iter >= 4) & (not cheap.is_sample)
     point = choose(
         (good | hopeless) & xp.isfinite(point).all(-1),
         point,
@@ -242,10 +271,7 @@ def complete(likelihood: Likelihood, settings: Settings, peak: Peak, policy: Pol
 
 
 def leave_basis(fit: Estimates, basis: Basis) -> Estimates:
-    def move(root: Array) -> Array:
-        return None if root is None else with_tail(lambda head: head @ basis.transform, root.mT, basis.shift).mT
-
-    return fit._replace(coef=basis.coefficients(fit.coef), root=move(fit.root), expected_root=move(fit.expected_root))
+    return fit.mapped(lambda values: values @ basis.transform, basis.shift)
 
 
 def conclude(fit: Estimates, shift: Array, census: Census, status: Array, settings: Settings) -> Solution:

@@ -1,15 +1,14 @@
 """Means, and sums of squares and products about them. Rows are centred first, so a large mean costs no digits."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, allowing, is_traced, join, namespace
+from jaxstat.backend import Array, allowing, every, fetch, is_traced, join, namespace
 from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.designs import NEAR_ORIGIN
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, run_members
-from jaxstat.engine.hosts import fetch
 from jaxstat.engine.linalg import long_product
 from jaxstat.engine.memory import block_elements, core_count, floor_power
 from jaxstat.engine.narrow import less_typical_row
@@ -30,9 +29,9 @@ def scatter(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype)
     """`codes` gives each row's class, or -1 to leave it out; None puts all rows in one."""
     n, p = X.shape[-2:]
     lead = np.broadcast_shapes(X.shape[:-2], () if codes is None else codes.shape[:-1])
-    if is_traced(X, codes):
-        return _of_members(X, codes, classes, pooled, dtype)
     static, resident = (classes, pooled, dtype), isinstance(X, jax.Array)
+    if is_traced(X, codes):
+        return _scatter_kernel(static, (X, codes))
     if not (lead or resident):
         return _of_one(X, codes, classes, pooled, dtype)
     if not lead:
@@ -42,29 +41,16 @@ def scatter(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype)
     block = fair_block(
         floor_power(3 * (kernel_elements() if compiled else block_elements()) // (n * (p + classes))), lead[0]
     )
-    parts: dict[int, Scatter] = {}
 
     def load(at: slice) -> tuple[Array, Array]:
         index = np.resize(np.arange(at.start, at.stop), block) if compiled else at
         return X[index] if X.ndim > 2 else X, codes[index] if codes is not None and codes.ndim > 1 else codes
 
-    def store(at: slice, found: Scatter) -> None:
-        parts[at.start] = found
-
-    run_members(_scatter_kernel, static, (), load, store, spans(lead[0], block), dtype, "summing", compiled)
-    return join([parts[start] for start in sorted(parts)])
+    return join(run_members(_scatter_kernel, static, (), load, None, spans(lead[0], block), dtype, "summing", compiled))
 
 
 def _scatter_kernel(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]) -> Scatter:
-    return _of_members(own[0], own[1], *static)
-
-
-@partial(jax.jit, static_argnums=0)
-def _on_device(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]) -> Scatter:
-    return _scatter_kernel(static, own)
-
-
-def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
+    (classes, pooled, dtype), (X, codes) = static, own
     xp = namespace(X, codes)
     X, origin = less_typical_row(X) if dtype == np.float32 else (X, None)
     X = xp.asarray(X, dtype)
@@ -85,6 +71,9 @@ def _of_members(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dt
         )
     mean = mean if origin is None else (mean + origin[..., None, :]).astype(dtype)
     return Scatter(xp.broadcast_to(count, mean.shape[:-1]), mean, products)
+
+
+_on_device = jax.jit(_scatter_kernel, static_argnums=0)
 
 
 def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:
@@ -108,13 +97,18 @@ def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.d
     # Rows are taken about the mean of a few of their class, which is near enough to lose no digits.
     mean = np.zeros((classes, p), dtype)
     for k in np.flatnonzero(count).tolist():
-        mean[k] = read(bounds[k], bounds[k + 1], int(count[k]) // 256 + 1).mean(0, dtype)
+        few = read(bounds[k], bounds[k + 1], int(count[k]) // 256 + 1)
+        mean[k] = few.mean(0, dtype)
+    # Rows that are near the origin as they are need no copy.
+    in_place = order is None and X.dtype == dtype == np.float64 and n > 1024 and X.flags.c_contiguous
+    in_place = in_place and every(abs(mean) <= NEAR_ORIGIN * np.median(abs(few - mean), 0) / 0.67)
+    mean *= not in_place
 
     def of_run(run: slice) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         sums = np.zeros_like(mean)
         totals: dict[int, np.ndarray] = {}
         for k, start, stop in blocks[run]:
-            centred = np.subtract(read(start, stop), mean[k], dtype=dtype)
+            centred = X[start:stop] if in_place else np.subtract(read(start, stop), mean[k], dtype=dtype)
             sums[k] += ones[: len(centred)].dot(centred)
             totals[k * (not pooled)] = totals.get(k * (not pooled), 0) + centred.T.dot(centred)
         return sums, totals

@@ -6,10 +6,19 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, allowing
+from jaxstat.backend import Array, allowing, fetch
 from jaxstat.engine.blocks import padded_length
-from jaxstat.engine.devices import AXIS, devices, is_one_cpu, replicate, room_on_devices, run_sharded, shard, split
-from jaxstat.engine.hosts import fetch
+from jaxstat.engine.devices import (
+    AXIS,
+    devices,
+    is_one_cpu,
+    own_places,
+    replicate,
+    room_on_devices,
+    run_sharded,
+    shard,
+    split,
+)
 from jaxstat.engine.narrow import Origin, about_origin
 from jaxstat.engine.packing import pack, pad, unpack
 from jaxstat.engine.problem import Problem, Settings, Solution
@@ -47,7 +56,7 @@ def fit_sharded(settings: Settings, problem: Problem) -> Solution:
             own = jax.device_put(pad(rows, 0, length * len(group), inner.dtype), split(group))
     else:
         length = padded_length(length, 16)
-        mine = [i * length for i, device in enumerate(group) if device.process_index == jax.process_index()]
+        mine = [i * length for i in own_places(group)]
         own = shard([pad(fetch(rows).rows(slice(i, i + length)), 0, length, inner.dtype) for i in mine], inner.dtype)
     packed = run_sharded(_rows_kernel, inner, own, (replicate(others, inner.dtype),), inner.dtype)[0]
     solution = unpack(packed, settings, q + settings.intercept, length * len(group) - n)

@@ -3,12 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, run_compiled, take
+from jaxstat.backend import Array, fetch, run_compiled, take
 from jaxstat.engine.blocks import host_arithmetic, padded_length
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
-from jaxstat.engine.devices import is_one_cpu
-from jaxstat.engine.hosts import fetch
+from jaxstat.engine.designs import WIDE_FROM
 from jaxstat.engine.memory import check_memory
 from jaxstat.engine.packing import pack, unpack
 from jaxstat.engine.problem import Problem, Settings, Solution, unfitted
@@ -32,8 +31,12 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
         if solution.status[0] != Status.NOT_CONVERGED.value:
             return take(solution, 0)
         solution, repeated = None, False
-    problem = problem if is_one_cpu() else fetch(problem)
-    if repeated and n * (q + 4) <= (TALL_ELEMENTS // 32 if settings.firth else TALL_ELEMENTS):
+    problem = fetch(problem)
+    if (
+        repeated
+        and (q < WIDE_FROM or n * q < 1 << 15)
+        and n * (q + 4) <= (TALL_ELEMENTS // 32 if settings.firth else TALL_ELEMENTS)
+    ):
         solution = _fit_small(settings, problem)
         if settings.firth and not solution.status:
             return solution._replace(gaps=None)
@@ -42,13 +45,15 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
     with host_arithmetic():
         if solution is not None:
             solution = take(solution, None)
-        elif settings.firth:
+        elif settings.firth and n * q < 1 << 15:
+            # On few rows the penalised likelihood may have several maxima. This finds the one that a batch does.
             solution = unfitted(settings, 1, q + settings.intercept, np)
         else:
             solution = fit_tall(settings, problem)
         if solution.status[0] == Status.NOT_CONVERGED:
             if n * q > TALL_ELEMENTS:
-                cause = "Firth's penalty" if settings.firth else "separation, a boundary or very uneven weights"
+                cause = "aliased columns under Firth's penalty" if settings.firth else "separation, a boundary"
+                cause += " or very uneven weights"
                 check_memory(40 * n * (q + 4), f"with {cause}, {n:,} rows are held in memory, and", "Fit a sample")
             problem = problem.astype(settings.dtype)
             solution = settle_signs(settings, problem, fit_careful(settings, problem, solution._replace(gaps=None)))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxstat.backend import is_traced
-from jaxstat.engine.batch import Members, fit_batch
+from jaxstat.backend import fetch, is_traced
+from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.groups import Groups, fit_groups
-from jaxstat.engine.hosts import fetch
+from jaxstat.engine.members import Members
 from jaxstat.engine.narrow import about_origin
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.quantile import least_squares_of, quantile_traced

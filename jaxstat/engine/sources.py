@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import add, spans, sum_blocks, sum_tiles
-from jaxstat.engine.designs import Design, RowBlock, Shared, tiled_from, to_columns
+from jaxstat.engine.blocks import add, in_worker, spans, sum_blocks, sum_tiles
+from jaxstat.engine.designs import Design, Masked, RowBlock, Shared, tiled_from
 from jaxstat.engine.devices import kernel_elements
+from jaxstat.engine.linalg import is_unit
 from jaxstat.engine.memory import block_elements, core_count
 from jaxstat.engine.problem import Rows
 
@@ -97,16 +98,19 @@ class Streamed(NamedTuple):
     transform: Array = None
     """From the centred columns to those of a basis."""
     pool: Callable[[Array], Array] = alone
+    near: bool = False
+    rough: bool = False
+    """As for a `RowBlock`."""
 
     def total(self, function: Callable[[Any, Rows], T], merge: Callable[[T, T], T] = add) -> T:
         n, q = self.X.shape
         if isinstance(self.X, np.ndarray):
             length = max(block_elements() // (1 if q <= 8 else 4 if q <= 64 else 16), 256)
-            if n <= length and n * q < 8 * block_elements():
+            if n * (q + 4) < 16 * block_elements() and n * q * q < 512 * block_elements():
                 return function(*self._block(slice(None)))
             # Few blocks are made equal, and enough for every core.
             count = -(-n // length)
-            length = length if count > 4 * core_count() else -(-n // (count + -count % core_count()))
+            length = length if count > 4 * core_count() or in_worker() else -(-n // (count + -count % core_count()))
             return sum_blocks(lambda at: function(*self._block(at)), spans(n, length), "fitting", merge)
 
         def part(cut: Callable[..., Array], fresh: Array) -> T:
@@ -117,14 +121,16 @@ class Streamed(NamedTuple):
 
     @property
     def without_columns(self) -> "Streamed":
-        return self._replace(X=self.X[:, :0], shift=None, raw=True, transform=None)
+        return self._replace(X=self.X[:, :0], shift=None, raw=True, transform=None, dropped=None)
 
     def every(self, stride: int) -> "Streamed":
         """A copy of some of the rows."""
         if stride == 1:
             return self
         xp, at = namespace(self.X), slice(None, None, stride)
-        return self._replace(X=xp.array(self.X[at]), rows=self._rows(at).changed(xp.array), read=None)
+        return self._replace(
+            X=xp.array(self.X[at]), rows=self._rows(at).changed(lambda a: a if is_unit(a) else xp.array(a)), read=None
+        )
 
     def _rows(self, at: slice) -> Rows:
         return self.rows.changed(lambda field: field[:, at]) if self.read is None else self.read(at)
@@ -132,14 +138,14 @@ class Streamed(NamedTuple):
     def _block(self, at: slice) -> tuple[Design, Rows]:
         rows = self._rows(at)
         design = self._design(self.X[at].astype(rows.y.dtype, copy=False), rows)
-        if self.transform is None:
-            return design, rows
-        return Shared(self.transform.dot(to_columns(design.X, self.shift is not None)), None), rows
+        if self.transform is not None:
+            return Shared(design.whitened(self.transform.mT)[0], None), rows
+        return design if self.dropped is None else Masked(design, 1 - self.dropped), rows
 
     def _design(self, X: Array, rows: Rows) -> RowBlock:
         if self.raw:
-            return RowBlock(X, self.shift)
+            return RowBlock(X, self.shift, self.near, self.rough)
         xp = namespace(X)
         if self.shift is None:
-            return RowBlock(xp.where(rows.weight.T > 0, X, 0), None)
-        return RowBlock(xp.where(rows.weight.T > 0, X - self.shift, 0), xp.zeros_like(self.shift))
+            return RowBlock(xp.where(rows.weight.T > 0, X, 0), None, rough=self.rough)
+        return RowBlock(xp.where(rows.weight.T > 0, X - self.shift, 0), xp.zeros_like(self.shift), xp is np, self.rough)

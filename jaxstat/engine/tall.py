@@ -6,14 +6,15 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, branch, namespace
-from jaxstat.engine.basis import basis_of
-from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.designs import RowBlock, to_columns
-from jaxstat.engine.linalg import qr_triangle, stacked_triangle
+from jaxstat.backend import Array, branch, every, join, namespace
+from jaxstat.engine.basis import Basis, basis_by_products, basis_of
+from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
+from jaxstat.engine.designs import NEAR_ORIGIN, WIDE_FROM, RowBlock, to_columns
+from jaxstat.engine.linalg import is_unit, qr_triangle, stacked_triangle
 from jaxstat.engine.memory import block_elements
+from jaxstat.engine.predictor import centred_sums
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, design_row_sizes, recentre
-from jaxstat.engine.quick import Cheap, column_scale, conclude, leave_basis, maximise, member_rows, quick_policy
+from jaxstat.engine.quick import Cheap, Estimates, column_scale, conclude, maximise, member_rows, quick_policy
 from jaxstat.engine.sources import Streamed, alone
 from jaxstat.errors import Status
 
@@ -38,16 +39,25 @@ def fit_tall(settings: Settings, problem: Problem, pool: Callable[[Array], Array
         shift, scale = branch(
             xp.isfinite(scale).all(), lambda: moments, lambda: _moments(source._replace(raw=finite), settings)
         )
-    raw = finite and bool((np.abs(shift) < 1e3 * scale).all())
-    source = source._replace(shift=shift[0, 1:] if settings.intercept else None, scale=scale, raw=raw)
+    source = _centred(source, shift, scale, finite, settings.intercept)
     start = None if problem.start is None else recentre(problem.start[None].astype(settings.dtype), shift)
     policy = quick_policy(settings, n * p > 1 << 17)
-    fit = maximise(source._replace(rows=source.rows.penalised()), settings, policy, start, _subsample(source, settings))
+    if xp is np and n * p < 1 << 15:
+        # On few rows the second path costs little, and sees sooner that they are separated.
+        policy = policy._replace(max_iter=min(policy.max_iter, 7))
+    fit = maximise(source._replace(rows=source.rows.penalised()), settings, policy, start, _cheaper(source, settings))
     solution = conclude(fit, shift, census, Status.OK, settings)
-    # A search that fails at once has met the design's conditioning, not the likelihood's.
-    if xp is np and n * q > TALL_ELEMENTS and solution.status[0] == Status.NOT_CONVERGED and fit.n_iter[0] < 4:
-        return _fit_in_basis(settings, source._replace(raw=False), census, problem.start)
+    if xp is not np or n * q <= TALL_ELEMENTS // 8 or settings.firth or not _failed_at_once(solution):
+        return solution
+    solution = _fit_without_aliased(settings, source, shift, census, problem.start) or solution
+    if n * q > TALL_ELEMENTS and _failed_at_once(solution):
+        return _fit_in_basis(settings, source._replace(raw=False), shift, census, problem.start)
     return solution
+
+
+def _failed_at_once(solution: Solution) -> bool:
+    """Such a search has met the design's conditioning, not the likelihood's."""
+    return solution.status[0] == Status.NOT_CONVERGED and solution.n_iter[0] < 4
 
 
 def _scan(problem: Problem, settings: Settings, pool: Callable[[Array], Array]) -> tuple[Streamed, Census, bool]:
@@ -56,34 +66,41 @@ def _scan(problem: Problem, settings: Settings, pool: Callable[[Array], Array]) 
         rows, census = member_rows(problem, settings, design_row_sizes(problem.X), 1)
         return Streamed(problem.X, rows, None, None, False, pool=pool), pool(census), False
 
-    def clean(at: slice, finite: bool = False) -> tuple[Rows, Census, bool]:
-        part = problem.rows(at)
-        sizes = np.zeros(len(part.y), settings.dtype)
-        sizes = sizes if finite else design_row_sizes(part.X.astype(settings.dtype, copy=False))
-        rows, census = member_rows(part._replace(X=None).astype(settings.dtype), settings, sizes, 1)
-        return rows, census, bool(np.isfinite(sizes).all())
+    def sizes_of(at: slice) -> np.ndarray:
+        return design_row_sizes(problem.X[at].astype(settings.dtype, copy=False))
+
+    def clean(at: slice, sizes: np.ndarray | None) -> tuple[Rows, Census]:
+        part = problem.rows(at)._replace(X=None).astype(settings.dtype)
+        return member_rows(part, settings, np.zeros(1, settings.dtype) if sizes is None else sizes, 1)
 
     n, q = problem.X.shape
     blocks = spans(n, 32 * block_elements() // (q + 32))
-    if len(blocks) == 1:
-        rows, census, finite = clean(slice(None))
-        return Streamed(problem.X, rows, None, None, False), census, finite
     # Cleaned rows are kept if they are few enough, and else cleaned again at each pass.
-    kept = n <= 32 * block_elements()
-    rows = clean(slice(None, None, n // _MOMENT_ROWS | 1))[0]
-    rows = rows.changed(lambda field: np.empty((1, n), field.dtype)) if kept else rows
+    if n <= 32 * block_elements():
+        sizes = join(run_blocks(sizes_of, blocks, "reading"))
+        rows, census = clean(slice(None), sizes)
+        return Streamed(problem.X, rows, None, None, False), census, every(np.isfinite(sizes))
 
-    def scan(at: slice) -> tuple[Census, bool]:
-        part, census, finite = clean(at)
-        for whole, field in zip(rows[:3], part[:3], strict=True):
-            if kept and whole is not None:
-                whole[:, at] = field
-        return census, finite
+    def scan(at: slice) -> tuple[Census, Array]:
+        sizes = sizes_of(at)
+        return clean(at, sizes)[1], np.count_nonzero(~np.isfinite(sizes))
 
-    censuses, flags = zip(*run_blocks(scan, blocks, "reading"), strict=True)
-    read = None if kept else lambda at: clean(at, all(flags))[0]
-    census = Census(*map(sum, zip(*censuses, strict=True)))
-    return Streamed(problem.X, rows, None, None, False, read=read), census, all(flags)
+    def read(at: slice) -> Rows:
+        return clean(at, sizes_of(at) if odd else None)[0]
+
+    census, odd = sum_blocks(scan, blocks, "reading")
+    return (
+        Streamed(problem.X, read(slice(None, None, n // _MOMENT_ROWS | 1)), None, None, False, read=read),
+        census,
+        not odd,
+    )
+
+
+def _centred(source: Streamed, shift: Array, scale: Array, finite: bool, intercept: bool) -> Streamed:
+    distance = float(np.abs(shift / scale).max()) if finite else np.inf
+    return source._replace(
+        shift=shift[0, 1:] if intercept else None, scale=scale, raw=distance < 1e3, near=distance < NEAR_ORIGIN
+    )
 
 
 def _moments(source: Streamed, settings: Settings) -> tuple[Array, Array]:
@@ -101,23 +118,57 @@ def _moments(source: Streamed, settings: Settings) -> tuple[Array, Array]:
     return xp.concatenate([0 * lead, shift])[None], xp.concatenate([lead, scale])[None]
 
 
-def _subsample(source: Streamed, settings: Settings) -> Cheap | None:
-    """Its fit gives a start and a Hessian, which let most passes over the data form a gradient alone."""
+def _cheaper(source: Streamed, settings: Settings) -> Cheap | None:
+    """A subsample's fit gives a start and a Hessian, which let most passes over the data form a gradient alone.
+
+    With too many columns for that, the early Hessians are formed in single precision.
+    """
     n, q = source.X.shape
     least = max(2000, 100 * (q + 1))
     strides = [stride for stride in _SUBSAMPLE_STRIDES if n >= stride * least]
-    if not strides or settings.family.is_least_squares:
+    if settings.family.is_least_squares:
         return None
+    if not strides:
+        rough = source._replace(rows=source.rows.penalised(), rough=True)
+        return Cheap(rough, 1e-5, 1e-3) if q >= WIDE_FROM and namespace(source.X) is np else None
     part = source.every(next((s for s in strides if n * (q + 4) <= 64 * s * block_elements()), strides[-1]))
     whole, own = (each.without_columns.total(lambda _, rows: rows.weight.sum()) for each in (source, part))
     rows = part.rows._replace(weight=part.rows.weight * (whole / own))
-    return Cheap(part._replace(rows=rows.penalised()), 3e-3, 0.05)
+    return Cheap(part._replace(rows=rows.penalised()), 3e-3, 0.05, True)
 
 
-def _fit_in_basis(settings: Settings, source: Streamed, census: Census, start: Array) -> Solution:
-    """For aliased or nearly collinear columns: each block is turned into an orthonormal basis as it is read."""
-    plain = source._replace(shift=None)
-    shift, ridge = _moments(plain, settings)[0], source.rows.ridge
+def _fit_without_aliased(
+    settings: Settings, source: Streamed, shift: Array, census: Census, start: Array
+) -> Solution | None:
+    """None unless some columns are plainly aliased, and the others far from it."""
+    if source.rows.ridge is not None:
+        return None
+
+    def products(design: RowBlock, rows: Rows) -> tuple[Array, Array]:
+        ones = rows.weight if is_unit(rows.weight) else rows.used.astype(settings.dtype)
+        return design.information(ones), ones.sum()
+
+    def misfit(relations: np.ndarray) -> list[Array]:
+        def sums(design: RowBlock, rows: Rows) -> tuple[Array, Array]:
+            left = design.whitened(relations.T[None])[0] * rows.used
+            return np.vecdot(left, left), centred_sums(left, design.X, shift[0] * source.raw, settings.intercept)
+
+        return [total / count for total in source.total(sums)]
+
+    gram, count = source.total(products)
+    basis = basis_by_products(gram / count, shift, misfit)
+    if basis is None or basis.kept.all():
+        return None
+    scale = np.where(basis.kept, np.sqrt(gram.diagonal(0, 1, 2) / count), 0)
+    source = source._replace(scale=np.where(basis.kept, scale, np.sqrt((scale**2).mean())), dropped=basis.dropped)
+    start = None if start is None else basis.coefficients(basis.coordinates(start[None].astype(settings.dtype), 0))
+    fit = maximise(source, settings, quick_policy(settings, True), start, _cheaper(source, settings))
+    return _with_gaps(settings, fit, basis, census, lambda values: values * basis.kept)
+
+
+def _fit_in_basis(settings: Settings, source: Streamed, shift: Array, census: Census, start: Array) -> Solution:
+    """For nearly collinear columns: each block is turned into an orthonormal basis as it is read."""
+    plain, ridge = source._replace(shift=None), source.rows.ridge
 
     def factor(design: RowBlock, rows: Rows) -> tuple[Array, Array]:
         used = rows.weight > 0
@@ -128,14 +179,14 @@ def _fit_in_basis(settings: Settings, source: Streamed, census: Census, start: A
 
     triangle, count = plain.total(factor, merge)
     basis = basis_of(triangle, shift, count.astype(settings.dtype), None, ridge)
-    source = source._replace(
-        rows=source.rows.penalised(basis.transform),
-        shift=shift[0, 1:] if settings.intercept else None,
-        scale=np.ones_like(shift),
-        dropped=basis.dropped,
-        transform=basis.transform[0],
-    )
+    rows, scale = source.rows.penalised(basis.transform), np.ones_like(shift)
+    source = source._replace(rows=rows, scale=scale, dropped=basis.dropped, transform=basis.transform)
     start = None if start is None else basis.coordinates(start[None].astype(settings.dtype), 0)
-    fit = leave_basis(maximise(source, settings, quick_policy(settings, True), start), basis)
-    solution = conclude(fit, shift, census, Status.OK if basis.kept.all() else Status.RANK_DEFICIENT, settings)
+    fit = maximise(source, settings, quick_policy(settings, True), start)
+    return _with_gaps(settings, fit, basis, census, lambda values: values @ basis.transform)
+
+
+def _with_gaps(settings: Settings, fit: Estimates, basis: Basis, census: Census, back: Callable) -> Solution:
+    status = Status.OK if basis.kept.all() else Status.RANK_DEFICIENT
+    solution = conclude(fit.mapped(back, basis.shift), basis.shift, census, status, settings)
     return solution if basis.kept.all() else solution._replace(gaps=jax.tree.map(np.array, basis.gaps))

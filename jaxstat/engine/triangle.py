@@ -6,9 +6,10 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.basis import column_rounding, gram_schmidt
-from jaxstat.engine.blocks import run_blocks, spans
+from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.designs import to_columns
-from jaxstat.engine.linalg import qr_triangle
+from jaxstat.engine.linalg import qr_triangle, trusted_root
+from jaxstat.engine.memory import block_elements
 
 
 class Standardized(NamedTuple):
@@ -21,17 +22,22 @@ class Standardized(NamedTuple):
     @classmethod
     def of(cls, X: np.ndarray, intercept: bool) -> "Standardized":
         columns = to_columns(X, intercept).astype(np.float64, copy=False)
-        shift, others = np.zeros(len(columns)), columns[1:]
-        # The second pass makes a constant column exactly zero.
-        for _ in range(2 * intercept):
-            others -= (mean := others.mean(1, keepdims=True))
-            shift[1:] += mean[:, 0]
-        # Squares could overflow, so the largest value is brought to 1 first.
-        for by_largest in (True, False):
-            size = np.maximum(columns.max(1), -columns.min(1)) if by_largest else _length(columns) / len(X) ** 0.5
-            size[size == 0] = 1
-            columns /= size[:, None]
-            shift /= size
+        shift = np.zeros(len(columns))
+
+        def standardize(at: slice) -> None:
+            part, moved = columns[at], (np.arange(at.start, at.stop) > 0) * intercept
+            # The second pass makes a constant column exactly zero.
+            for _ in range(2 * intercept):
+                part -= (mean := part.mean(1) * moved)[:, None]
+                shift[at] += mean
+            # Squares could overflow, so the largest value is brought to 1 first.
+            for by_largest in (True, False):
+                size = np.maximum(part.max(1), -part.min(1)) if by_largest else _length(part) / len(X) ** 0.5
+                size[size == 0] = 1
+                part /= size[:, None]
+                shift[at] /= size
+
+        run_blocks(standardize, spans(len(columns), 2 * block_elements() // len(X)), "reading")
         return cls(columns, shift)
 
 
@@ -56,12 +62,21 @@ class Triangle(NamedTuple):
         """Of several responses `(m, n)`, all but the last count as further columns."""
         y, roots = np.atleast_2d(y), None if (weights == 1).all() else np.sqrt(weights)[:, None]
 
-        def reduce(at: slice) -> np.ndarray:
-            table = np.vstack([design.columns[:, at], y[:, at]])[None]
-            return qr_triangle(table if roots is None else table * roots[..., at])
+        def table(at: slice) -> np.ndarray:
+            whole = np.vstack([design.columns[:, at], y[:, at]])[None]
+            return whole if roots is None else whole * roots[..., at]
 
-        pieces = run_blocks(reduce, spans(y.shape[1], max(8192, 32 * len(design.columns))), "factorising")
-        vectors = (pieces[0] if len(pieces) == 1 else qr_triangle(np.concatenate(pieces, 1).mT)).mT
+        def products(at: slice) -> np.ndarray:
+            return np.stack([part.dot(part.T) for part in table(at)])
+
+        (p, n), vectors = design.columns.shape, None
+        if n * p * p > 1 << 22 and n > 2 * p:
+            # Scores are compared to their last digits, so products serve only where they cost next to none.
+            gram = sum_blocks(products, spans(n, max(2 * block_elements() // p, 4 * p)), "factorising")
+            vectors = None if (root := trusted_root(gram, 0.1)) is None else np.tril(gram @ root)
+        if vectors is None:
+            pieces = run_blocks(lambda at: qr_triangle(table(at)), spans(n, max(8192, 32 * p)), "factorising")
+            vectors = (pieces[0] if len(pieces) == 1 else qr_triangle(np.concatenate(pieces, 1).mT)).mT
         vectors = np.ascontiguousarray(np.broadcast_to(vectors, (len(weights), *vectors.shape[1:])))
         shift = np.pad(design.shift, (0, len(y) - 1)) * np.sqrt(weights.sum(1, keepdims=True))
         return cls(vectors, column_rounding(_length(vectors[:, :-1]), shift))

@@ -70,6 +70,9 @@ class RowFamily(ABC):
     def mean(self, eta: Array) -> Mean:
         """The mean at `eta`, or its limit where `eta` is infinite."""
 
+    def mean_value(self, eta: Array) -> Array:
+        return self.mean(eta).value
+
     @abstractmethod
     def mean_function(self, eta: Array, *parameters: Array) -> Array: ...
 

@@ -81,9 +81,15 @@ class GLMFamily(RowFamily):
         mean = Mean(eta) if self.is_least_squares else Mean(*rowwise(_mean, self.unbound, eta))
         return mean._replace(parameters=self.parameters)
 
+    def mean_value(self, eta: Array) -> Array:
+        if namespace(eta) is jnp:
+            return self.mean(eta).value
+        with np.errstate(all="ignore"):
+            return self.link.mean(eta)
+
     def expected_curvature(self, eta: Array) -> Array:
         # The curvature is linear in the response, so its expectation is its value at the mean.
-        return self.derivatives(eta, self.mean(eta).value)[1]
+        return self.derivatives(eta, self.mean_value(eta))[1]
 
     def pearson_residual(self, eta: Array, y: Array) -> Array:
         return self.distribution.pearson_residual(self.mean(eta), y)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxstat.backend import Array, namespace, special
 from jaxstat.families.special import capped_exp, log1mexp, log_normal_cdfs, log_sigmoids, sigmoids
@@ -15,6 +15,7 @@ from jaxstat.families.special import capped_exp, log1mexp, log_normal_cdfs, log_
 class Link:
     name: str
     mean: Callable[[Array], Array]
+    """Of NumPy or JAX arrays."""
     logs: Callable[[Array], tuple[Array, Array]]
     """`log(mean)` and `log(1 - mean)`. What a likelihood does not use is never computed."""
     predictor: Callable[[Array], Array]
@@ -27,6 +28,14 @@ class Link:
 
 def _log(x: Array) -> Array:
     return namespace(x).log(x)
+
+
+def _logistic(eta: Array) -> Array:
+    return 1 / (1 + np.exp(-eta)) if namespace(eta) is np else sigmoids(eta)[0]
+
+
+def _cloglog_mean(eta: Array) -> Array:
+    return -np.expm1(-np.exp(eta)) if namespace(eta) is np else -jnp.expm1(-capped_exp(eta))
 
 
 def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
@@ -42,22 +51,22 @@ _UNIT, _POSITIVE, _REAL = (0.0, 1.0), (0.0, math.inf), (-math.inf, math.inf)
 LINKS = {
     link.name: link
     for link in (
-        Link("logit", lambda eta: sigmoids(eta)[0], log_sigmoids, lambda mean: _log(mean / (1 - mean)), _UNIT),
+        Link("logit", _logistic, log_sigmoids, lambda mean: _log(mean / (1 - mean)), _UNIT),
         Link(
             "probit",
-            lambda eta: lax.erfc(-eta / math.sqrt(2)) / 2,
+            lambda eta: special(namespace(eta)).erfc(-eta / math.sqrt(2)) / 2,
             log_normal_cdfs,
             lambda mean: special(namespace(mean)).ndtri(mean),
             _UNIT,
         ),
         Link(
             "cloglog",
-            lambda eta: -jnp.expm1(-capped_exp(eta)),
+            _cloglog_mean,
             _cloglog_logs,
             lambda mean: _log(-namespace(mean).log1p(-mean)),
             _UNIT,
         ),
-        Link("log", jnp.exp, lambda eta: (eta, log1mexp(eta)), _log, _POSITIVE),
+        Link("log", lambda eta: namespace(eta).exp(eta), lambda eta: (eta, log1mexp(eta)), _log, _POSITIVE),
         Link("identity", lambda eta: eta, lambda eta: (jnp.log(eta), jnp.log1p(-eta)), lambda mean: mean, _REAL, True),
         Link(
             "inverse",

@@ -1,4 +1,4 @@
-"""A user's function, traced anew at each call into a program that compares by content.
+"""A user's function, traced into a program that compares by content.
 
 Keying compiled code on the function itself would compile again for every new lambda, and would not notice when a
 variable that it reads has changed.
@@ -6,6 +6,7 @@ variable that it reads has changed.
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_64_bit, is_traced
 from jaxstat.errors import DataError
+from jaxstat.families.closures import content_key
 from jaxstat.families.fingerprints import fingerprint
 
 
@@ -65,6 +67,13 @@ def _restage(stored: bytes) -> Staged:
 
 def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool = True) -> tuple[Staged, list[Array]]:
     """Trace a function that returns one array. Also returns the caller's tracers that it closes over."""
+    leaves, structure = jax.tree.flatten(arguments)
+    kinds = tuple((a.shape, a.dtype) for a in leaves)
+    recipe, content = (name, function, structure, kinds, is_64_bit()), content_key(function)
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    known = [] if content is None else _earlier_trace(content, scalar, precision, *recipe[2:])
+    if known:
+        return Staged(known[0], known[1], [], recipe), []
     try:
         traced, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -78,9 +87,14 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     captured = [value for value in traced.consts if is_traced(value)]
     constants = [None if is_traced(value) else np.array(value) for value in traced.consts]
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in captured]
-    leaves, structure = jax.tree.flatten(arguments)
-    recipe = (name, function, structure, [(a.shape, a.dtype) for a in leaves], is_64_bit())
+    known[:] = [] if captured else [traced.jaxpr, constants]
     return Staged(traced.jaxpr, constants, types, recipe), captured
+
+
+@lru_cache(maxsize=128)
+def _earlier_trace(*key: Any) -> list[Any]:
+    """Empty, until a program and its constants are put in it."""
+    return []
 
 
 def flatten_captured(captured: list[list[Array]], dtype: np.dtype) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstat.backend import Array, namespace, special
+from jaxstat.backend import Array, every, namespace, special
 
 _CHI_SQUARED_FROM = 1e6
 """Past this `df2` JAX's incomplete beta function loses digits, and Bartlett's correction has few left to lose."""
@@ -20,7 +20,7 @@ def f_tail(x: Array, df1: Array, df2: Array) -> Array:
     """The chance that F exceeds `x`."""
     if namespace(x, df1, df2) is jnp:
         return _traced_tail(*_as_floats(x, df1, df2))
-    if np.all(np.isinf(df2)):
+    if every(np.isinf(df2)):
         return special(np).erfc(np.sqrt(x / 2)) if np.all(df1 == 1) else special(np).chdtrc(df1, df1 * x)
     return special(np).fdtrc(df1, df2, x)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.engine.basis import gram_schmidt
-from jaxstat.engine.linalg import balanced_root, matvec, vecmat
+from jaxstat.engine.linalg import balanced_root, is_false, matvec, trusted_root, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.distributions import f_critical, f_tail
@@ -39,11 +39,33 @@ def check_level(level: float) -> None:
 def whiten(root: Array, meat: Array, excused: Array) -> tuple[Array, Array, Array]:
     """Square roots of the covariance `root @ meat @ root.T` and of its inverse, and whether it is singular.
 
-    The covariance itself is not formed: it would lose twice the digits to nearly collinear columns.
+    Unless it is well conditioned the covariance itself is not formed, which would lose twice the digits.
     """
     xp, q = namespace(root, meat), root.shape[-2]
     lead = np.broadcast_shapes(root.shape[:-2], np.shape(excused), () if meat is None else meat.shape[:-2])
-    root, stand_in = xp.broadcast_to(root, lead + root.shape[-2:]), xp.eye(*root.shape[-2:], dtype=root.dtype)
+    if (
+        xp is np
+        and not lead
+        and is_false(excused)
+        and (whitener := trusted_root(gram := root.dot(root.T), 0.12)) is not None
+    ):
+        factor, lost = gram @ whitener, np.False_
+    else:
+        factor, whitener, lost = _orthogonalised(xp.broadcast_to(root, lead + root.shape[-2:]), excused)
+    if meat is None:
+        return factor, whitener, lost
+    # Few clusters make a sandwich singular.
+    basis = whitener.mT @ root
+    inner = basis @ meat @ basis.mT
+    scale, second, lost = balanced_root(inner, lost)
+    second, inner = second / scale[..., None], xp.where(lost[..., None, None], xp.eye(q, dtype=root.dtype), inner)
+    return factor @ inner @ second, whitener @ second, lost
+
+
+def _orthogonalised(root: Array, excused: Array) -> tuple[Array, Array, Array]:
+    """`whiten` without a meat."""
+    xp, lead = namespace(root), root.shape[:-2]
+    stand_in = xp.eye(*root.shape[-2:], dtype=root.dtype)
 
     def orthogonalise(lost: Array) -> list[Array]:
         rows = xp.where(lost[..., None, None], stand_in, root).reshape(-1, *root.shape[-2:])
@@ -54,15 +76,7 @@ def whiten(root: Array, meat: Array, excused: Array) -> tuple[Array, Array, Arra
     found = orthogonalise(lost)
     lost = lost | ~found[3].all(-1)
     relations, factor, length, kept = found if xp is np and found[3].all() else orthogonalise(lost)
-    whitener = (relations / xp.where(kept, length, 1)[..., None]).mT
-    if meat is None:
-        return factor, whitener, lost
-    # Few clusters make a sandwich singular.
-    basis = whitener.mT @ root
-    inner = basis @ meat @ basis.mT
-    scale, second, lost = balanced_root(inner, lost)
-    second, inner = second / scale[..., None], xp.where(lost[..., None, None], xp.eye(q, dtype=root.dtype), inner)
-    return factor @ inner @ second, whitener @ second, lost
+    return factor, (relations / xp.where(kept, length, 1)[..., None]).mT, lost
 
 
 class Estimate(NamedTuple):
@@ -166,6 +180,6 @@ class Estimate(NamedTuple):
 
     def _error(self) -> Array:
         xp = namespace(self.root)
-        variance = (self._weighted_root() * self.root).sum(-1)
+        variance = xp.vecdot(self._weighted_root(), self.root)
         variance = variance if self.meat is None else xp.maximum(variance, 0)
         return xp.sqrt(variance if self.no_error is None else xp.where(self.no_error, 1, variance))

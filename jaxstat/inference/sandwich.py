@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, every, is_traced, namespace
+from jaxstat.engine.linalg import weighted_products
 
 SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 
@@ -40,14 +41,15 @@ def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int |
     xp, nobs, exact = namespace(whitened, freq), freq.sum(-1), None
     if cluster is not None:
         copies, used = 1 if copies is None else xp.where(copies > 0, copies, 1), (freq > 0).astype(whitened.dtype)
-        sums = _cluster_sums(whitened * (freq / xp.sqrt(copies))[..., None, :], cluster, count)
-        sizes = (_cluster_sums(values[..., None, :], cluster, count)[..., 0, :] for values in (used, used * copies))
-        return Tally(sums, nobs, None, *sizes)
+        share, sizes = freq / xp.sqrt(copies), xp.stack([used, used * copies], -2)
+        whitened = whitened if xp is np and every(share == 1) else whitened * share[..., None, :]
+        sums, sizes = (_cluster_sums(values, cluster, count) for values in (whitened, sizes))
+        return Tally(sums, nobs, None, sizes[..., 0, :], sizes[..., 1, :])
     if kind in ("HC2", "HC3"):
         is_exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
         exact = (is_exact & (freq > 0)).sum(-1)
         freq = freq / xp.where(is_exact, 1, 1 - leverage) ** (1 if kind == "HC2" else 2)
-    return Tally((whitened * freq[..., None, :]) @ whitened.mT, nobs, exact)
+    return Tally(weighted_products(whitened, freq), nobs, exact)
 
 
 def meat(kind: str, total: Tally, rank: Array) -> tuple[Array, Array]:
@@ -72,11 +74,11 @@ def _cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:
         count = cluster.shape[-1] if is_traced(cluster) else int(np.nanmax(cluster)) + 1
         add = jnp.vectorize(lambda a, codes: jax.ops.segment_sum(a.T, codes, count).T, signature="(r,n),(n)->(r,g)")
         return add(values, jnp.nan_to_num(cluster).astype(int))
-    if values.ndim == 2 and cluster.ndim == 1 and len(cluster) > 2048:
-        own = np.nan_to_num(cluster).astype(np.intp)
-        return np.array([np.bincount(own, row, count or 0) for row in values], values.dtype)
+    codes = np.fmax(cluster, 0).astype(np.intp)
+    if values.ndim == 2 and cluster.ndim == 1 and len(cluster) > 1000:
+        return np.array([np.bincount(codes, row, count or 0) for row in values], values.dtype)
     # Members that left a vmap may each have their own labels.
-    codes = np.nan_to_num(cluster).astype(np.intp)[..., None, :]
+    codes = codes[..., None, :]
     count, series = count or codes.max() + 1, np.arange(values[..., 0].size).reshape(*values.shape[:-1], 1)
     sums = np.bincount((series * count + codes).ravel(), values.ravel(), series.size * count)
     return sums.reshape(*values.shape[:-1], count).astype(values.dtype, copy=False)

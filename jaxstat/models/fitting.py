@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxstat.backend import is_traced
+from jaxstat.backend import fetch, is_traced
 from jaxstat.data.arrays import align_batches, retain
 from jaxstat.data.faults import raise_first_fault
 from jaxstat.data.inputs import Inputs
 from jaxstat.engine.groups import Groups
-from jaxstat.engine.hosts import across_hosts, fetch, is_distributed
+from jaxstat.engine.hosts import across_hosts, is_distributed
 from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes
 from jaxstat.engine.solve import solve
 from jaxstat.engine.tall import TALL_ELEMENTS

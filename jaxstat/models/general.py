@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, as_host, is_traced
+from jaxstat.backend import Array, as_host, fetch, is_traced
 from jaxstat.data.sample import read_parameters, read_sample
-from jaxstat.engine.general import Maximum, Sample, Specification, maximise, row_logliks
-from jaxstat.engine.hosts import fetch
+from jaxstat.engine.general import Sample, Specification, maximise, row_logliks
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
 from jaxstat.families.staging import stage
 from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
@@ -20,9 +19,6 @@ from jaxstat.results.general import Layout, Likelihood, MLEFit
 from jaxstat.results.members import Origin
 
 _DEFAULT_MAX_ITER = {"newton": 200, "lbfgs": 2000}
-_SMALL_SEARCH = 1 << 18
-_latest: list[tuple[Any, Any, bool]] = [(None, None, False)]
-"""The last call's signature and specification, and whether the call before it had the same program."""
 
 
 def mle(
@@ -69,10 +65,14 @@ def mle(
     def fit_in(dtype: np.dtype) -> MLEFit:
         start, names, kinds, *shape = read_parameters(init, constraints, dtype)
         sample, structure, frame = read_sample(data, rows, dtype)
-        layout, draft = Layout(*shape), Specification(None, kinds, optimizer, *read_stopping(tol, max_iter, dtype))  # type: ignore[arg-type]
+        layout, stopping = Layout(*shape), read_stopping(tol, max_iter, dtype)
+        row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
+        flat = jax.ShapeDtypeStruct(start.shape, start.dtype)
+        program, captured = stage("loglik", partial(_of_flat, loglik, layout, structure), flat, row)
+        spec, sample = Specification(program, kinds, optimizer, *stopping), sample._replace(captured=tuple(captured))
         with np.errstate(all="ignore"):
-            start = draft.release(start)
-        spec, sample, found = _stage_and_maximise(loglik, layout, structure, draft, sample, start)
+            start = spec.release(start)
+        found = maximise(spec, sample, start)
         found = found if is_traced(found.status) else jax.device_get(found)
         if not is_traced(found.status) and found.status == Status.INVALID and dtype == np.float64:
             _raise_fault(spec, fetch(sample), start)
@@ -96,30 +96,6 @@ def mle(
     if fit.status != Status.OK:
         warnings.warn(fit._explain_status(), FitWarning, stacklevel=2)
     return form.deliver(fit)
-
-
-def _stage_and_maximise(
-    loglik: Callable[[Any, Any], Array],
-    layout: Layout,
-    structure: Any,
-    draft: Specification,
-    sample: Sample,
-    start: Array,
-) -> tuple[Specification, Sample, Maximum]:
-    """Tracing takes as long as a small search, so where calls repeat the last program runs while this one is traced."""
-    row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
-    flat = jax.ShapeDtypeStruct(start.shape, start.dtype)
-    call = (getattr(loglik, "__code__", None), layout, structure, draft, row, flat)
-    last_call, last, repeated = _latest[0]
-    early = None
-    if repeated and call == last_call and len(sample.values[0]) * start.size <= _SMALL_SEARCH:
-        early = maximise(last, sample, start)
-    program, captured = stage("loglik", partial(_of_flat, loglik, layout, structure), flat, row)
-    spec, sample = draft._replace(loglik=program), sample._replace(captured=tuple(captured))
-    same = spec == last
-    found = early if same and early is not None else maximise(spec, sample, start)
-    _latest[0] = (call, spec, same and not captured and not is_traced(found.status))
-    return spec, sample, found
 
 
 def _of_flat(loglik: Callable[[Any, Any], Array], layout: Layout, structure: Any, params: Array, row: tuple) -> Array:

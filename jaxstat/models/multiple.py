@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, every, fetch, is_traced, namespace
 from jaxstat.data.arrays import align_batches, as_numbers
 from jaxstat.data.inputs import Inputs, check_alignment, open_frame, read_inputs
 from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
-from jaxstat.engine.hosts import fetch
-from jaxstat.engine.linalg import balanced_root
+from jaxstat.engine.linalg import balanced_root, long_product
 from jaxstat.engine.memory import block_elements
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.predictor import centred_sums, whitened
 from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
@@ -46,15 +45,7 @@ def mlm(
     inputs, y, names = _read(design, source, data, intercept, given(weights=weights, freq=freq), scope)
     dtype, form = read_precision(dtype, *inputs.given, source if not isinstance(design, str) else None)
     inputs = inputs._replace(problem=fetch(inputs.problem), given=())
-    y, xp = y.astype(dtype), namespace(y, *inputs.problem)
-    if xp is np and y.ndim == 2 and inputs.problem.X.ndim == 2 and np.isinf(y).any():
-        problem = inputs.problem._replace(y=np.where(np.isnan(y).any(0), np.nan, 0))
-        used = clean_rows(problem, get_family("gaussian"), design_row_sizes(problem.X))[0].weight > 0
-        for response, row in np.argwhere(np.isinf(y) & np.atleast_2d(used).all(0))[:1]:
-            raise DataError(f"the response '{names[response]}' is infinite in row {row}")
-    with np.errstate(invalid="ignore"):
-        flaw = xp.where(xp.isnan(y).any(-2), xp.nan, xp.where(xp.isinf(y).any(-2), xp.inf, 0)).astype(dtype)
-    y = xp.where(flaw[..., None, :] == 0, y, flaw[..., None, :])
+    y = _with_shared_flaws(y, inputs.problem, names, dtype)
     labels = inputs.labels._replace(response=names[0], members=None)
     first = inputs._replace(problem=align_batches(inputs.problem._replace(y=y[..., 0, :])), labels=labels)
     fit = fit_model(
@@ -98,40 +89,47 @@ def _read(
     return inputs, y.mT, names
 
 
+def _with_shared_flaws(y: Array, problem: Problem, names: tuple[str, ...], dtype: np.dtype) -> Array:
+    """A copy in which a row that is missing or infinite in one response is so in all."""
+    xp = namespace(y, *problem)
+    y = np.array(y, dtype, order="C") if xp is np else y.astype(dtype)
+    if xp is np and every(np.isfinite(y)):
+        return y
+    if xp is np and y.ndim == 2 and problem.X.ndim == 2 and np.isinf(y).any():
+        problem = problem._replace(y=np.where(np.isnan(y).any(0), np.nan, 0))
+        used = clean_rows(problem, get_family("gaussian"), design_row_sizes(problem.X))[0].used
+        for response, row in np.argwhere(np.isinf(y) & np.atleast_2d(used).all(0))[:1]:
+            raise DataError(f"the response '{names[response]}' is infinite in row {row}")
+    flaw = xp.where(xp.isnan(y).any(-2), xp.nan, xp.where(xp.isinf(y).any(-2), xp.inf, 0)).astype(dtype)
+    return xp.where(flaw[..., None, :] == 0, y, flaw[..., None, :])
+
+
 def _fit_all(fit: LinearFit, y: Array) -> tuple[Responses, Array]:
     """Project every response on the design that the first one's fit has whitened; and say which are fitted exactly."""
     settings = fit._static.settings
 
     def project(fit: LinearFit, y: Array) -> tuple[Array, ...]:
         solution, xp = fit._solution, namespace(fit._solution.coef, y)
-
-        def rows(data: Problem, at: slice) -> tuple[Array, Array, Array]:
-            data = jax.tree.map(xp.asarray, data).astype(settings.dtype)
-            X, sizes = finite_part(data.X)
-            weight = (
-                clean_rows(data, settings.family, sizes)[0].weight * (solution.status < Status.NOT_CONVERGED)[..., None]
-            )
-            own = y[..., at]
-            return X, weight[..., None, :], xp.where(xp.isfinite(own) & xp.isfinite(sizes)[..., None, :], own, 0)
-
-        def sums(data: Problem, at: slice) -> tuple[Array, ...]:
-            _, weight, own = rows(data, at)
-            return weight.sum(-1, keepdims=True), own @ weight.mT, ((own * own) @ weight.mT)[..., 0]
+        fitted = (solution.status < Status.NOT_CONVERGED.value)[..., None]
+        weight = fit._over_rows(lambda at: at.rows.weight + 0 * at.eta, with_design=False) * fitted
+        is_clean = xp is np and every(weight > 0)
+        y, weight = y if is_clean else xp.where(xp.isfinite(y), y, 0), weight[..., None, :]
 
         def regress(coef: Array, data: Problem, at: slice) -> tuple[Array, Array]:
             """The step from `coef` in whitened coordinates, and the residuals' products before it."""
-            X, weight, own = rows(data, at)
-            centred = centred_rows(X, solution.shift, settings.intercept)
-            residual = own - level - coef @ centred.mT
-            weighted = residual * weight
-            return weighted @ centred @ solution.root, weighted @ residual.mT
+            X, residual = xp.asarray(data.X, settings.dtype), y[..., at] - level
+            X = X if is_clean else finite_part(X)[0]
+            if coef is not None:
+                residual = residual - whitened(X, coef.mT, solution.shift, settings.intercept)
+            weighted = residual * weight[..., at]
+            step = centred_sums(weighted, X, solution.shift, settings.intercept) @ solution.root
+            return step, long_product(weighted, residual)
 
-        total, level, size = fit._sum_over_rows(sums)
-        level = settings.intercept * level / xp.where(total > 0, total, 1)
-        coef = 0 * level * solution.coef[..., None, :]
-        for _ in range(2):
-            step, error = fit._sum_over_rows(partial(regress, coef))
-            coef = coef + step @ solution.root.mT
+        total, size = weight.sum(-1, keepdims=True), ((y * y) @ weight.mT)[..., 0]
+        level = settings.intercept * (y @ weight.mT) / xp.where(total > 0, total, 1)
+        coef = fit._sum_over_rows(partial(regress, None))[0] @ solution.root.mT
+        step, error = fit._sum_over_rows(partial(regress, coef))
+        coef = coef + step @ solution.root.mT
         coef, error = coef + level * (np.arange(coef.shape[-1]) == 0), error - step @ step.mT
         size = size + total[..., 0] * ((coef * solution.shift[..., None, :]) ** 2).sum(-1)
         return coef, error, xp.diagonal(error, axis1=-2, axis2=-1) <= (16 * np.finfo(y.dtype).eps) ** 2 * size

@@ -25,12 +25,12 @@ def linear_predictor(mean: Any, cov: Any, response: Any = (0,)) -> "LinearPredic
     cov, (mean,), variables = read_moments(cov, dtype, mean=mean)
     xp, names = namespace(mean, cov), variables.names
     lead = np.broadcast_shapes(mean.shape[:-1], cov.shape[:-2])
-    cov = xp.broadcast_to(cov, lead + cov.shape[-2:])
+    cov = cov if lead == cov.shape[:-2] else xp.broadcast_to(cov, lead + cov.shape[-2:])
     chosen = _positions(response, names)
-    others = np.setdiff1d(np.arange(len(names)), chosen)
+    others = np.flatnonzero(np.bincount(chosen, minlength=len(names)) == 0)
 
     with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-        scale, root, singular = balanced_root(cov[..., others[:, None], others])
+        scale, root, singular = balanced_root(cov.take(others, -2).take(others, -1))
         if not is_traced(singular) and singular.ndim == 0 and singular:
             j = next(j for j in range(len(others)) if balanced_root(cov[np.ix_(*[others[: j + 1]] * 2)])[2])
             raise DataError(f"the predictor '{names[others[j]]}' is constant, or collinear with those before it")

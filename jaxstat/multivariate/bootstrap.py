@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstat.backend import Array, join, take
-from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
+from jaxstat.engine.blocks import host_arithmetic, spans
 from jaxstat.engine.designs import Shared, to_columns
 from jaxstat.engine.devices import fair_block, is_one_cpu, run_members
 from jaxstat.engine.memory import block_elements, floor_power
@@ -15,10 +15,11 @@ from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.spectrum import of_covariance, of_wide
 from jaxstat.resampling.bootstrap import resample
 from jaxstat.resampling.replicates import Statistic, as_floats
-from jaxstat.resampling.request import Request, check_single, statistic_names, warn_of_losses
+from jaxstat.resampling.request import Request, check_single, warn_of_losses
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.units import JACKKNIFE_FITS
 from jaxstat.results.base import Deferred
+from jaxstat.results.tables import entry_names
 
 
 @resample.register
@@ -32,7 +33,7 @@ def _repeat(pca: PCA, request: Request) -> Bootstrap:
     draw, fits = units.sampler(request.kind, request.entropy), min(units.size, JACKKNIFE_FITS)
     draws, status = replicate_components(pca, draw, request.reps, statistic)
     warn_of_losses(pca, estimate, draws, status)
-    names = entry_names(pca) if statistic is None else statistic_names(estimate)
+    names = _titles(pca) if statistic is None else entry_names("", estimate.shape)
     acceleration = Deferred(lambda: units.acceleration(replicate_components(pca, units.jackknife, fits, statistic)[0]))
     about = Resampling(request.kind, request.seed, tuple(names), (draw, used), acceleration, None)
     result = (ComponentBootstrap if statistic is None else Bootstrap)(about, (estimate, draws, status))
@@ -44,7 +45,7 @@ def entries(pca: PCA) -> Array:
     return np.concatenate([pca.variances, pca.loadings.mT.reshape(*pca.variances.shape[:-1], -1)], -1)
 
 
-def entry_names(pca: PCA) -> list[str]:
+def _titles(pca: PCA) -> list[str]:
     components = range(pca.n_components)
     return [f"variance[{k}]" for k in components] + [f"loading[{name}, {k}]" for k in components for name in pca.names]
 
@@ -61,13 +62,13 @@ def replicate_components(
 
     length = min(max(8 * block_elements() // (n * (p if design is None else 1) + p * min(n, p)), 1), 256)
     compiled = design is not None and not is_one_cpu() and statistic is None
-    length, parts = fair_block(floor_power(length), reps) if compiled else length, {}
+    length = fair_block(floor_power(length), reps) if compiled else length
 
     def load(at: slice) -> np.ndarray:
         freq = draw(np.arange(at.start, at.stop)).astype(X.dtype)
         return fill_out(freq, (length, n), 0) if compiled else freq
 
-    def of_block(moments: np.ndarray) -> tuple[Array, Array]:
+    def of_block(_: slice, moments: np.ndarray) -> tuple[Array, Array]:
         if design is None:
             found = of_wide(X, moments, standardize)
         else:
@@ -85,22 +86,9 @@ def replicate_components(
         singles = (PCA(pca._static, (take(members._arrays[0], i), (own, None))) for i in range(len(moments)))
         return np.array([as_floats(statistic(member)) for member in singles]), members.status
 
-    def store(at: slice, moments: np.ndarray) -> None:
-        parts[at.start] = of_block(moments)
-
-    if statistic is None:
-        run_members(
-            _resampled_moments, None, (design,), load, store, spans(reps, length), X.dtype, "bootstrap", compiled
-        )
-    else:
-        # A user's function is not called from several threads.
-        run_blocks(
-            lambda at: store(at, _resampled_moments(None, load(at), design)),
-            spans(reps, length),
-            "bootstrap",
-            parallel=False,
-        )
-    return join([parts[start] for start in sorted(parts)])
+    # A user's function is not called from several threads.
+    steps = (load, of_block, spans(reps, length))
+    return join(run_members(_resampled_moments, None, (design,), *steps, X.dtype, "bootstrap", compiled, not statistic))
 
 
 def _resampled_moments(_: None, freq: Array, design: Shared | None) -> Array:

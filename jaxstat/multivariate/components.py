@@ -9,6 +9,7 @@ from jaxstat.data.inputs import design_array, open_frame
 from jaxstat.data.limits import check_width
 from jaxstat.data.variables import Variables
 from jaxstat.engine.linalg import spectral_rounding
+from jaxstat.engine.predictor import is_near_origin
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.distributions import f_critical
@@ -98,6 +99,12 @@ class PCA(Analysis):
     def _scores(self, X: Array) -> Array:
         def of_rows(rows: Array, spectrum: Spectrum) -> Array:
             weights = spectrum.vectors[..., : self.n_components] / spectrum.scale[..., None]
+            if (
+                namespace(rows, weights) is np
+                and rows.ndim == weights.ndim == 2
+                and is_near_origin(rows, spectrum.mean)
+            ):
+                return rows @ weights - spectrum.mean @ weights
             return (rows - spectrum.mean[..., None, :]) @ weights
 
         return self._unless_failed(map_rows(of_rows, X, self._arrays[0]))

@@ -125,10 +125,8 @@ def _fit(
     if not np.isfinite(points.squares.sum()):
         variables.refuse_not_finite(X)
         raise DataError(f"the data cannot be clustered in {dtype}: a value is too large")
-    if (
-        len(np.unique(points.rows(slice(4 * k)), axis=0)) < k
-        and (distinct := len(np.unique(points.rows(slice(n)), axis=0))) < k
-    ):
+    is_varied = len(set(map(tuple, points.rows(slice(4 * k)).tolist()))) >= k
+    if not is_varied and (distinct := len(np.unique(points.rows(slice(n)), axis=0))) < k:
         raise DataError(f"k={k} is more clusters than the {distinct} distinct rows")
     if init is None:
         starts = plus_plus(points, k, n_init, rng)

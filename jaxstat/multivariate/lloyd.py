@@ -96,6 +96,11 @@ def nearest(centres: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def totals(rows: np.ndarray, k: int, joined: np.ndarray, left: np.ndarray | None = None) -> np.ndarray:
     """`(k, p + 1)`: the change in each cluster's sums, and in its count, as the rows join some and leave others."""
+    if k * len(rows) <= 1 << 14:
+        # A sparse matrix takes longer to set up than this takes to multiply.
+        clusters = np.arange(k)[:, None]
+        dense = np.subtract(joined == clusters, left is not None and left == clusters, dtype=rows.dtype)
+        return np.concatenate([dense @ rows, dense.sum(1, keepdims=True)], 1)
     from scipy.sparse import csc_array
 
     sides = joined[:, None] if left is None else np.stack([joined, left], 1)
@@ -200,8 +205,9 @@ class Runs:
         loss = (1.001 * (shifts + shifts.max(1, keepdims=True)) / points.unit).astype(np.float32)
         members, offsets = runs if count > 1 else slice(runs[0], runs[0] + 1), np.arange(count)[:, None] * k
 
-        def of_rows(at: slice) -> tuple[np.ndarray, np.ndarray]:
-            labels = self.labels[members, at]
+        def doubtful(at: slice, labels: np.ndarray) -> np.ndarray:
+            if self.labels.size * centres[0].size <= 2 * block_elements():
+                return np.arange(labels.shape[1])  # Bounds would cost more than so few distances.
             slack = self.slack[members, at] - loss.take(labels + offsets)
             unsure = np.flatnonzero(~(slack > 0).all(0))
             if 6 * len(unsure) > slack.shape[1]:
@@ -209,7 +215,11 @@ class Runs:
             elif len(unsure):
                 slack[:, unsure] = self._margins(centres, labels[:, unsure] + offsets, unsure + at.start)
             self.slack[members, at] = slack
-            unsure = np.flatnonzero(~(slack > 0).all(0))
+            return np.flatnonzero(~(slack > 0).all(0))
+
+        def of_rows(at: slice) -> tuple[np.ndarray, np.ndarray]:
+            labels = self.labels[members, at]
+            unsure = doubtful(at, labels)
             rows = points.rows(unsure + at.start)
             now, earlier = nearest(centres, rows), labels[:, unsure]
             member, column = np.nonzero(now != earlier)

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, fetch, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
 from jaxstat.data.variables import Variables, read_moments, read_table
 from jaxstat.engine.blocks import host_arithmetic
-from jaxstat.engine.hosts import fetch
 from jaxstat.engine.scatter import is_constant, scatter
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, is_whole

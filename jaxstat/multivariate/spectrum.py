@@ -5,10 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
+from jaxstat.backend import Array, fetch, is_traced, namespace
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.designs import to_columns
-from jaxstat.engine.hosts import fetch
 from jaxstat.engine.linalg import (
     eigen,
     is_dwarfed,

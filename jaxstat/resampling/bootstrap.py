@@ -11,13 +11,14 @@ from jaxstat.engine.hosts import across_hosts
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.models.seeds import settle_seed
 from jaxstat.resampling.replicates import Statistic, as_floats, refit_replicates
-from jaxstat.resampling.request import Request, check_single, statistic_names, warn_of_losses
+from jaxstat.resampling.request import Request, check_single, warn_of_losses
 from jaxstat.resampling.result import Bootstrap, Resampling
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
 from jaxstat.results.base import Deferred
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
+from jaxstat.results.tables import entry_names
 
 
 def bootstrap(
@@ -78,7 +79,7 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
         draws, status = refit_replicates(fit, scheme, reps, statistic)
     warn_of_losses(fit, estimate, draws, status)
 
-    names = fit.names if statistic is None else statistic_names(estimate)
+    names = fit.names if statistic is None else entry_names("", estimate.shape)
     counts = (scheme.draw, used) if scheme.field == "freq" else None
     pivots = None if statistic else Deferred(partial(_pivots, fit, plan, reps))
     acceleration = Deferred(partial(_acceleration, fit, used, units, statistic))

@@ -32,9 +32,13 @@ def occurrences(picks: np.ndarray) -> np.ndarray:
     return np.bincount((picks + np.arange(count)[:, None] * n).ravel(), minlength=count * n).reshape(count, n)
 
 
+def random_bytes(rng: np.random.Generator, size: int) -> np.ndarray:
+    return rng.bit_generator.random_raw(-(-size // 8)).astype("<u8", copy=False).view(np.uint8)[:size]
+
+
 def _poisson(rng: np.random.Generator, size: int, mean: float) -> np.ndarray:
     edges, finer = _tables(mean)
-    codes = rng.bit_generator.random_raw(-(-size // 8)).astype("<u8", copy=False).view(np.uint8)[:size]
+    codes = random_bytes(rng, size)
     counts = (codes >= edges[0]).view(np.uint8)
     for edge in edges[1:-1]:
         counts += (codes >= edge).view(np.uint8)

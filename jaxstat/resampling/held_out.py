@@ -22,7 +22,7 @@ from jaxstat.results.fit import Fit
 from jaxstat.results.members import Model
 from jaxstat.results.model import ModelFit
 from jaxstat.results.predictions import predict_block, predict_new
-from jaxstat.results.rows import Block, at_estimate, over_rows
+from jaxstat.results.rows import at_estimate, over_rows
 
 _COMPILE_FROM = 1 << 18
 _LEAST_INFORMATION_LEFT = 1e-5
@@ -73,7 +73,7 @@ def _by_downdating(fit: Fit, data: Problem, folds: Folds) -> np.ndarray:
 
     def whitened(at: slice) -> tuple[np.ndarray, np.ndarray]:
         rows = data._replace(freq=None).rows(folds.row[at])
-        fitted = at_estimate(Block(rows, solution, ()), settings)
+        fitted = at_estimate(rows, solution, settings)
         root, white = np.sqrt(fitted.rows.weight), centred_rows(rows.X, solution.shift, settings.intercept)
         return white.dot(solution.root) * root[:, None], (fitted.rows.y - fitted.eta) * root
 
@@ -118,7 +118,7 @@ def _predictors(fit: Fit, solution: Solution, rows: Problem, place: np.ndarray, 
 
 def _loss(fit: Fit, rows: Problem, eta: np.ndarray, extra: Array) -> np.ndarray:
     settings = fit._static.settings
-    own = at_estimate(Block(rows.astype(settings.dtype), fit._solution, ()), settings).rows
+    own = at_estimate(rows, fit._solution, settings).rows
     family, y, eta = own.family(settings.family, extra), own.y[:, None], eta[:, None]
     if settings.quantile:
         return own.weight * ((y - eta) * (own.parameters - (y < eta)))[:, 0]

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, as_host
-from jaxstat.engine.batch import Members, fit_batch
+from jaxstat.backend import Array, as_host, join
+from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, spans
 from jaxstat.engine.devices import fair_block, kernel_elements, run_members
 from jaxstat.engine.gaps import missing_coefficients
 from jaxstat.engine.general import Maximum, Sample, Specification, maximise
+from jaxstat.engine.members import Members
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.packing import pack
 from jaxstat.engine.problem import Problem, recentre
@@ -37,6 +38,12 @@ def as_floats(value: Any) -> np.ndarray:
 @host_arithmetic()
 def refit_replicates(fit: ModelFit, scheme: Scheme, reps: int, statistic: Statistic | None) -> tuple[Array, Array]:
     """Each replicate's coefficients or statistic, and its status."""
+    if statistic is None and (changes := scheme.changes) is not None:
+        blocks = spans(
+            reps, max(floor_power(4 * block_elements() // len(scheme.used)), floor_power(min(64, 2 * len(fit.names))))
+        )
+        parts = run_blocks(lambda at: changes(np.arange(at.start, at.stop)), blocks, "bootstrap")
+        return fit.coef + join(parts), np.full(reps, fit.status, np.int32)
 
     def one_round(at: slice) -> tuple[Array, Array]:
         numbers = np.arange(at.start, at.stop)
@@ -113,7 +120,7 @@ def _pinned(fit: Fit) -> tuple[bool, ...]:
 
 def _coefficients(fit: ModelFit, solution: Any) -> np.ndarray:
     if not isinstance(fit, Fit):
-        return MLEFit(fit._static._replace(sandwich=None), (solution, None)).coef
+        return MLEFit(fit._static, (solution, None)).coef
     missing, fill = missing_coefficients(solution, _pinned(fit), fit._static.settings.intercept)
     return np.where(missing, np.nan if fill is None else fill, recentre(solution.coef, -solution.shift))
 

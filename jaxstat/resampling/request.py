@@ -52,10 +52,6 @@ def check_single(fit: Any) -> None:
         raise DataError(f"fit has status {Status(int(fit.status)).name}, so there is nothing to resample")
 
 
-def statistic_names(estimate: np.ndarray) -> list[str]:
-    return [f"statistic{list(at) or ''}" for at in np.ndindex(estimate.shape)]
-
-
 def warn_of_losses(fit: Any, estimate: Array, draws: Array, status: Array) -> None:
     lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(len(draws), -1).any(-1).sum()
     problems = [f"not every replicate fitted cleanly: {status_counts(status)}"] * bool((status > fit.status).any())

@@ -86,11 +86,11 @@ class Bootstrap(Replicates):
 
     @derived
     def se(self) -> Array:
-        return self._summarise(lambda draws, _: draws.std(ddof=1), self.draws)
+        return self._summarise_alike(lambda draws: draws.std(0, ddof=1))
 
     @derived
     def bias(self) -> Array:
-        return self._summarise(lambda draws, _: draws.mean(), self.draws) - self.estimate
+        return self._summarise_alike(lambda draws: draws.mean(0)) - self.estimate
 
     @computed
     def confint(self, level: float = 0.95, method: str = "percentile") -> Array:
@@ -124,6 +124,11 @@ class Bootstrap(Replicates):
         import pandas as pd
 
         return pd.DataFrame(self._on_host._columns(level, method), pd.Index(self.names, name="term"))
+
+    def _summarise_alike(self, summary: Callable[[np.ndarray], Array]) -> np.ndarray:
+        if len(self) > 1 and np.isfinite(self.draws + self.estimate).all():
+            return np.asarray(summary(self.draws))
+        return self._summarise(lambda draws, _: summary(draws), self.draws)
 
     def _summarise(self, summary: Callable[..., Array], values: np.ndarray, shape: tuple[int, ...] = ()) -> np.ndarray:
         estimate = np.asarray(self.estimate)

@@ -8,15 +8,16 @@ import numpy as np
 
 from jaxstat.backend import Array, run_compiled
 from jaxstat.data.inputs import cluster_codes
-from jaxstat.engine.predictor import centred_rows
-from jaxstat.engine.problem import Problem, recentre
+from jaxstat.engine.blocks import spans
+from jaxstat.engine.memory import block_elements
+from jaxstat.engine.predictor import whitened
+from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError, Status
 from jaxstat.families import CustomFamily, GLMFamily, RowFamily
 from jaxstat.resampling.draws import Sampler
 from jaxstat.resampling.units import Units
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
-from jaxstat.results.rows import Block, Fitted, at_estimate
 
 
 class Scheme(NamedTuple):
@@ -33,6 +34,8 @@ class Scheme(NamedTuple):
     """The fit's row behind each of `data`'s, if repeated rows were written out."""
     repeats_clusters: bool = False
     """Whether the fit's own clusters are drawn, so that one drawn twice counts as two."""
+    changes: Callable[[np.ndarray], np.ndarray] | None = None
+    """From replicates' numbers to their coefficients less the fit's, where that needs no refit."""
 
     def compact(self) -> Any:
         return (self.data if self.used.all() else self.data.rows(self.used)).for_engine()
@@ -76,7 +79,7 @@ def reweighting(
     if not (isinstance(fit, Fit) and _starts_from_fit(fit)):
         return scheme
     data = scheme.compact()
-    at = _at_estimate(fit, data)
+    at = fit._at_estimate(data)
     score = _product(at.eta, data.weights, data.trials) * at.family.derivatives(at.eta, at.rows.y, 1)[0]
     return scheme._replace(start=_one_step(fit, data.X, score, _product(at.eta, data.freq)))
 
@@ -93,7 +96,7 @@ def parametric(fit: Fit, entropy: tuple[int, ...], whole_fits: bool) -> Scheme:
         family.require("sample", "kind='parametric'")
     scheme = _new_responses(fit, whole_fits or family.is_custom or family.name == "negative_binomial")
     data = scheme.compact()
-    at = _at_estimate(fit, data)
+    at = fit._at_estimate(data)
     weight, size = _product(at.eta, data.weights, data.freq, data.trials), _product(at.eta, data.trials)
     if isinstance(at.family, CustomFamily):
         if (weight != 1).any():
@@ -114,21 +117,34 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
     scheme = _new_responses(fit, not wild or cluster is None)
     data = scheme.compact()
     at, source = (
-        _at_estimate(fit, data),
+        fit._at_estimate(data),
         np.arange(len(scheme.used)) if scheme.source_rows is None else scheme.source_rows,
     )
     labels = (None if codes is None else codes[source][scheme.used] for codes in (cluster, strata))
     units, residual = Units.of(len(at.eta), None, *labels), at.rows.y - at.eta
     if wild:
-        return scheme._replace(draw=Sampler(partial(_with_signs, at.eta, residual, units), units.n, entropy))
-    if not fit.df_resid > 0:
+        noise, size = Sampler(units.signs, units.n, entropy, np.int8), residual
+    elif not fit.df_resid > 0:
         raise DataError("kind='residual' needs residual degrees of freedom, and the fit has none")
-    # Centred, and stretched to the variance that the fit estimates.
-    root_weight = np.sqrt(_product(at.eta, data.weights))
-    pool = residual * root_weight * np.sqrt(fit.nobs / fit.df_resid)
-    for rows in units.strata or (slice(None),):
-        pool[rows] -= pool[rows].mean()
-    return scheme._replace(draw=Sampler(partial(_with_drawn, at.eta, pool, root_weight, units), units.n, entropy))
+    else:
+        # Centred, and stretched to the variance that the fit estimates.
+        size = _product(at.eta, data.weights) ** -0.5
+        pool = residual / size * np.sqrt(fit.nobs / fit.df_resid)
+        for rows in units.strata or (slice(None),):
+            pool[rows] -= pool[rows].mean()
+        noise = Sampler(lambda rng, count: pool[units.picks(rng, count)], units.n, entropy)
+    scheme = scheme._replace(draw=lambda replicates: at.eta + noise(replicates) * size)
+    if data.ridge is not None:
+        return scheme
+    # The coefficients are linear in the response.
+    steps = _row_steps(fit, at.data.X, at.rows.weight * size)
+
+    def changes(replicates: np.ndarray) -> Array:
+        drawn = noise(replicates)
+        tiles = spans(units.n, block_elements() // len(drawn))
+        return recentre(sum(drawn[:, at].astype(steps.dtype).dot(steps[at]) for at in tiles), -fit._solution.shift)
+
+    return scheme._replace(changes=changes)
 
 
 def _new_responses(fit: Fit, every_repeat: bool) -> Scheme:
@@ -156,23 +172,6 @@ def _sample_kernel(family: CustomFamily, keys: Array, eta: Array, parameters: tu
     return family.call("sample", (*keys, eta), parameters)
 
 
-def _with_signs(fitted: Array, residual: Array, units: Units, rng: np.random.Generator, count: int) -> np.ndarray:
-    values = units.signs(rng, count) * residual
-    values += fitted
-    return values
-
-
-def _with_drawn(
-    fitted: Array, pool: Array, root_weight: Array, units: Units, rng: np.random.Generator, count: int
-) -> np.ndarray:
-    return fitted + pool[units.picks(rng, count)] / root_weight
-
-
-def _at_estimate(fit: Fit, data: Problem) -> Fitted:
-    settings = fit._static.settings
-    return at_estimate(Block(data.astype(settings.dtype), fit._solution, ()), settings)
-
-
 def _product(like: np.ndarray, *factors: Array) -> np.ndarray:
     return np.prod([np.ones(len(like)), *(factor for factor in factors if factor is not None)], axis=0)
 
@@ -183,10 +182,16 @@ def _starts_from_fit(fit: Fit) -> bool:
     return family.is_concave and not (family.is_least_squares or family.extra) and fit.status <= Status.RANK_DEFICIENT
 
 
+def _row_steps(fit: Fit, X: Array, scores: Array) -> np.ndarray:
+    """`(n, p)`: how far each row's score would move the centred coefficients."""
+    solution = fit._solution
+    white = whitened(X, solution.root, solution.shift, fit._static.settings.intercept)
+    white *= scores
+    return white.T @ solution.root.T
+
+
 def _one_step(fit: Fit, X: Array, effect: Array, centre: Array) -> Callable[[np.ndarray], np.ndarray]:
     """One Newton step from the fit, with its Hessian. `effect` is each row's score per unit of `draw - centre`."""
-    solution, back = fit._solution, -fit._solution.shift
-    rows = centred_rows(X, solution.shift, fit._static.settings.intercept)
-    steps = (rows @ solution.root * effect[:, None]) @ solution.root.T
-    origin, narrow = solution.coef - centre @ steps, steps.astype(np.float32)
+    steps = _row_steps(fit, X, effect)
+    origin, narrow, back = fit._solution.coef - centre @ steps, steps.astype(np.float32), -fit._solution.shift
     return lambda values: recentre(origin + values @ (steps if values.dtype == np.float64 else narrow), back)

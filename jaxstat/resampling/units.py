@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.errors import DataError
-from jaxstat.resampling.counts import POISSON_FROM, occurrences, resample_counts
+from jaxstat.resampling.counts import POISSON_FROM, occurrences, random_bytes, resample_counts
 from jaxstat.resampling.draws import Sampler
 
 JACKKNIFE_FITS = 1000
@@ -89,7 +89,9 @@ class Units(NamedTuple):
         return self.by_row(weights)
 
     def signs(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        signs = 2 * rng.integers(2, size=(count, self.size), dtype=np.int8) - 1
+        # The top bit of each random byte.
+        signs = (random_bytes(rng, count * self.size).view(np.int8) >> 7).reshape(count, self.size)
+        signs = ~signs | 1
         return signs if self.cluster is None else signs[:, self.cluster]
 
     def jackknife(self, fits: np.ndarray) -> np.ndarray:

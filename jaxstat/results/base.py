@@ -8,9 +8,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxstat.backend import is_traced
+from jaxstat.backend import fetch, is_traced
 from jaxstat.engine.devices import using
-from jaxstat.engine.hosts import fetch
 from jaxstat.results.tables import Summary
 
 T = TypeVar("T")

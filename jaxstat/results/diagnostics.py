@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, join, namespace
 from jaxstat.engine.blocks import run_blocks
-from jaxstat.engine.linalg import inverse_root
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.linalg import column_squares, inverse_root, weighted_products
+from jaxstat.engine.predictor import centred_rows, whitened
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import check_choice
 from jaxstat.families import CustomFamily
 from jaxstat.results.base import computed, derived
 from jaxstat.results.predictions import predict_block
-from jaxstat.results.rows import Block, at_estimate, finite_part, over_rows
+from jaxstat.results.rows import Fitted, over_rows
 from jaxstat.results.totals import FitTotals
 
 
@@ -36,23 +35,22 @@ class FitRows(FitTotals):
         check_choice("kind", kind, ("response", "pearson", "deviance", "standardized", "studentized"))
         if kind in ("standardized", "studentized"):
             return self._studentize(kind == "studentized")
-        settings = self._static.settings
+        return self._residuals(kind)
 
-        def residual(block: Block) -> Array:
-            at = at_estimate(block, settings)
-            xp = namespace(at.eta)
-            weight = xp.ones((), at.eta.dtype)
-            for factor in (block.problem.weights, block.problem.trials):
+    def _residuals(self, kind: str) -> Array:
+        def residual(at: Fitted) -> Array:
+            xp, weight = namespace(at.eta), 1
+            for factor in (at.data.weights, at.data.trials):
                 weight = weight if factor is None else weight * xp.where(at.used, factor, 1)
-            value = at.rows.y - at.family.mean(at.eta).value
             if kind == "pearson":
-                value = xp.sqrt(weight) * at.family.pearson_residual(at.eta, at.rows.y)
+                return withhold(weight**0.5 * at.family.pearson_residual(at.eta, at.rows.y), ~at.used)
+            value = at.rows.y - at.family.mean_value(at.eta)
             if kind == "deviance":
                 deviance = weight * at.family.deviance(at.eta, at.rows.y)
                 value = xp.where(deviance > 0, xp.sign(value), 0) * xp.sqrt(xp.where(deviance > 0, deviance, 1))
             return withhold(value, ~at.used)
 
-        return over_rows(residual, self._data, self._solution, self._codes)
+        return self._over_rows(residual)
 
     def _studentize(self, externally: bool) -> Array:
         family, xp = self._static.settings.family, namespace(self._solution.coef)
@@ -77,11 +75,11 @@ class FitRows(FitTotals):
 
     @derived
     def _pearson(self) -> Array:
-        return self.residuals("pearson")
+        return self._residuals("pearson")
 
     @derived
     def _deviance_residuals(self) -> Array:
-        return self._pearson if self._static.settings.family.is_least_squares else self.residuals("deviance")
+        return self._pearson if self._static.settings.family.is_least_squares else self._residuals("deviance")
 
     def _per_row(self, values: Array) -> Array:
         return values[..., None] if self._codes is None else values[self._codes]
@@ -98,11 +96,10 @@ class FitRows(FitTotals):
     @derived
     def _rounding(self) -> Array:
         """The Pearson statistic that rounding of the data alone could give."""
-        solution, size = self._solution, self._solution.nobs
-        if self._static.settings.family.name == "gaussian":
-            size = self._total(lambda at, _: at.rows.weight * at.rows.y**2)
-        if self._static.settings.family.is_least_squares:
-            size = size + self._weight * ((solution.coef * solution.shift) ** 2).sum(-1)
+        solution, family, size = self._solution, self._static.settings.family, self._solution.nobs
+        if family.name == "gaussian":
+            origin = ((solution.coef * solution.shift) ** 2).sum(-1) * family.is_least_squares
+            size = self._total(lambda at, origin: at.rows.weight * (at.rows.y**2 + origin), origin, with_design=False)
         return (16 * float(np.finfo(size.dtype).eps)) ** 2 * size
 
     @derived
@@ -128,15 +125,14 @@ class FitRows(FitTotals):
 
         def of_part(fit: FitRows) -> Array:
             root = fit._expected_root
-            xp = namespace(root)
+            xp, lost = namespace(root), ~root.any((-2, -1))[..., None]
 
-            def of_rows(rows: Array, weight: Array, _: Array, __: Array) -> Array:
-                white = rows @ root
-                value = weight * xp.vecdot(white, white)
-                value = xp.where(value > 1 - error, 1, value)
-                return withhold(value, (weight == 0) | (root == 0).all((-2, -1))[..., None])
+            def of_rows(X: Array, weight: Array, _: Array, __: Array) -> Array:
+                white = whitened(X, root, fit._solution.shift, settings.intercept)
+                value = weight * column_squares(white)
+                return withhold(xp.where(value > 1 - error, 1, value), (weight == 0) | lost)
 
-            return xp.concatenate(fit._weighted_rows(of_rows), axis=-1)
+            return join(fit._weighted_rows(of_rows), -1)
 
         return self._by_rows(of_part)
 
@@ -149,7 +145,8 @@ class FitRows(FitTotals):
             root, ridge = fit._expected_root, fit._unchecked_data.ridge
 
             def total(power: int, centre: Array) -> Array:
-                def of_rows(rows: Array, weight: Array, _: Array, freq: Array) -> Array:
+                def of_rows(X: Array, weight: Array, _: Array, freq: Array) -> Array:
+                    rows = centred_rows(X, fit._solution.shift, fit._static.settings.intercept)
                     return (weight * freq)[..., None, :] @ (rows - centre) ** power
 
                 return sum(fit._weighted_rows(of_rows))
@@ -171,25 +168,24 @@ class FitRows(FitTotals):
         if solution.expected_root is not None or self._static.settings.family.is_canonical:
             return solution.root if solution.expected_root is None else solution.expected_root
 
-        def excess(rows: Array, weight: Array, observed: Array, freq: Array) -> Array:
-            white = rows @ solution.root
-            return (white * ((weight - observed) * freq)[..., None]).mT @ white
+        def excess(X: Array, weight: Array, observed: Array, freq: Array) -> Array:
+            white = whitened(X, solution.root, solution.shift, self._static.settings.intercept)
+            return weighted_products(white, (weight - observed) * freq)
 
         p = solution.coef.shape[-1]
-        whitened = np.eye(p, dtype=solution.coef.dtype) + sum(self._weighted_rows(excess))
-        return solution.root @ inverse_root(whitened.reshape(-1, p, p)).reshape(whitened.shape)
+        ratio = np.eye(p, dtype=solution.coef.dtype) + sum(self._weighted_rows(excess))
+        return solution.root @ inverse_root(ratio.reshape(-1, p, p)).reshape(ratio.shape)
 
     def _weighted_rows(self, function: Callable[[Array, Array, Array, Array], Array]) -> list[Array]:
-        """On blocks of centred rows, with one occurrence's expected and observed weight, and its frequency."""
-        settings, solution, data = self._static.settings, self._solution, self._data
+        """On blocks of rows, with one occurrence's expected and observed weight, and its frequency."""
+        settings, solution, data = self._static.settings, self._solution, self._unchecked_data
         xp, family = namespace(solution.coef, *data), settings.family
         is_observed = isinstance(family, CustomFamily) and not {"mean", "variance"} <= family.programs.keys()
 
         def of_block(at: slice) -> Array:
-            part = jax.tree.map(xp.asarray, data.rows(at)).astype(settings.dtype)
-            fitted = at_estimate(Block(part, solution, ()), settings)
-            used = fitted.used & xp.isfinite(fitted.eta)
-            freq = xp.where(used, 1 if part.freq is None else part.freq, 1).astype(settings.dtype)
+            fitted = self._at_estimate(data.rows(at))
+            part, used = fitted.data, fitted.used & xp.isfinite(fitted.eta)
+            freq = 1 if part.freq is None else xp.where(used, part.freq, 1)
             observed = expected = xp.where(used, fitted.rows.weight, 0) / freq
             if not family.is_least_squares:
                 eta = xp.where(used, fitted.eta, family.harmless_eta)
@@ -198,7 +194,6 @@ class FitRows(FitTotals):
                     expected = observed
                 else:
                     expected = xp.where(used, expected * fitted.family.expected_curvature(eta), 0)
-            rows = centred_rows(finite_part(part.X)[0], solution.shift, settings.intercept)
-            return function(rows, expected, observed, freq)
+            return function(part.X, expected, observed, freq)
 
         return run_blocks(of_block, self._row_blocks(), "evaluating")

@@ -8,7 +8,6 @@ from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError
 from jaxstat.results.members import FitMembers
-from jaxstat.results.rows import Block, at_estimate, finite_part
 
 
 def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
@@ -20,8 +19,8 @@ def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
         fit._static.origin,
     )
     xp = namespace(solution.coef, *fit._unchecked_data)
-    data = jax.tree.map(xp.asarray, fit._unchecked_data).astype(settings.dtype)
-    at = at_estimate(Block(data, solution, ()), settings)
+    at = fit._at_estimate(fit._unchecked_data)
+    data = at.data
     share = xp.where(at.used, 1.0 if data.freq is None else data.freq, 0).astype(settings.dtype)
     share = share / xp.maximum(share.sum(-1, keepdims=True), np.finfo(settings.dtype).tiny)
     coef, first = recentre(solution.coef, -solution.shift), int(settings.intercept)
@@ -44,7 +43,7 @@ def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
         extras = ((share * factor * term).sum(-1, keepdims=True) for term in terms[3 + order :: 2])
         return (share * factor * terms[order]).sum(-1), xp.concatenate([gradient, *extras], -1)
 
-    X = finite_part(data.X)[0]
+    X = data.X
     if coding is None or coding.spec is None:
         columns = [j for j, name in enumerate(fit.names) if name != "Intercept"]
         names[:] = [fit.names[j] for j in columns]

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import run_blocks
 from jaxstat.engine.gaps import missing_coefficients, missing_combinations
 from jaxstat.engine.linalg import matvec
 from jaxstat.engine.problem import Problem, joint_root, recentre
@@ -27,9 +26,10 @@ from jaxstat.results.scores import row_influence, row_scores
 class FitEstimates(FitMembers):
     @derived
     def rank(self) -> Array:
+        """The number of coefficients that are not aliased."""
         coef, gaps = self._solution.coef, self._solution.gaps
-        aliased = namespace(coef).zeros(coef.shape[:-1]) if gaps is None else gaps.aliased.sum(-1)
-        return (coef.shape[-1] - aliased).astype(int)
+        aliased = namespace(coef).zeros(coef.shape[:-1], int) if gaps is None else gaps.aliased.sum(-1).astype(int)
+        return coef.shape[-1] - aliased
 
     @property
     def _other_parameters(self) -> int:
@@ -40,7 +40,9 @@ class FitEstimates(FitMembers):
         """The dispersion, its degrees of freedom, and the members that have none left, for which both are 1."""
         solution = self._solution
         xp = namespace(solution.nobs)
-        df = solution.nobs - self.rank.astype(solution.nobs.dtype)
+        df = solution.nobs - (
+            solution.coef.shape[-1] if solution.gaps is None else self.rank.astype(solution.nobs.dtype)
+        )
         spent = (df <= 0) | (solution.status >= Status.NOT_CONVERGED.value)
         if self._place == HOST and not np.count_nonzero(spent):
             return solution.pearson / df, df, None
@@ -59,16 +61,14 @@ class FitEstimates(FitMembers):
             dispersion, df, spent = self._scale
             root = root if self._static.sandwich else root * namespace(root).sqrt(dispersion)[..., None, None]
         if solution.gaps is None and spent is None and self._failed is None:
-            return self._sandwiched(Estimate(value, root, df))
+            return Estimate(value, root, df)
         no_value, fill = missing()
         on_edge = (solution.status >= Status.SEPARATED) & (solution.root == 0).all((-2, -1))
         no_error = no_value | (on_edge if spent is None else on_edge | spent)[..., None]
-        return self._sandwiched(
-            Estimate(withhold(value, on_edge[..., None], value), root, df, no_value, fill, no_error)
-        )
+        return Estimate(withhold(value, on_edge[..., None], value), root, df, no_value, fill, no_error)
 
     @derived
-    def _estimate(self) -> Estimate:
+    def _by_likelihood(self) -> Estimate:
         return self._uncentred(self._covariance_root, self._solution.shift, lambda root: root)
 
     @derived
@@ -101,39 +101,30 @@ class FitEstimates(FitMembers):
         if rows.shape[-1] == root.shape[-2] > p:
             combined = combined + rows[..., p:] @ root[..., p:, :]
         missing = partial(missing_combinations, solution, model.pinned, model.settings.intercept, centred)
-        return self._with_errors(matvec(centred, solution.coef), combined, missing)._replace(span=self.rank)
+        estimate = self._with_errors(matvec(centred, solution.coef), combined, missing)
+        return self._sandwiched(estimate)._replace(span=self.rank)
 
     @derived
     def _meat(self) -> tuple[Array, Array]:
         def of_part(fit: FitEstimates) -> tuple[Array, Array]:
-            settings, data, kind = fit._static.settings, fit._unchecked_data, str(fit._static.sandwich)
+            data, kind, root = fit._unchecked_data, str(fit._static.sandwich), fit._covariance_root
             count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
+            # Clusters are fewer than rows, and so cheaper to whiten.
+            later = count is not None and root.shape[-2] == len(fit.names)
 
             def of_rows(rows: Problem, _: slice) -> Tally:
-                scores = row_scores(settings, rows, fit._solution, fit._covariance_root, settings.expected)[0]
+                scores = row_scores(fit, rows, None if later else root, kind in ("HC2", "HC3"))[0]
                 return tally(kind, scores, rows.cluster, rows.copies, count)
 
-            return meat(kind, fit._sum_over_rows(of_rows, count or 0), fit.rank)
+            total = fit._sum_over_rows(of_rows, 2 * (count or 0))
+            return meat(kind, total._replace(products=root.mT @ total.products) if later else total, fit.rank)
 
         return self._by_parts(of_part)
 
     @computed
     def influence(self) -> Array:
         """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
-
-        def of_part(fit: FitEstimates) -> Array:
-            settings, data = fit._static.settings, fit._unchecked_data
-            plain = type(fit)(fit._static._replace(sandwich=None), fit._arrays)
-            lost = (~plain.estimated | (fit._solution.root == 0).all((-2, -1))[..., None])[..., None, :]
-
-            def of_rows(at: slice) -> Array:
-                values, complete = row_influence(settings, data.rows(at), fit._solution)
-                return withhold(values, ~complete[..., None] | lost)
-
-            parts = run_blocks(of_rows, [slice(None)] if settings.firth else fit._row_blocks(), "evaluating")
-            return namespace(*parts).concatenate(parts, axis=-2)
-
-        return self._by_rows(of_part, len(self.names))
+        return self._by_rows(row_influence, len(self.names))
 
     def _profile(self, level: float) -> Array:
         self._check_profile(level)

@@ -72,8 +72,9 @@ class MLEFit(ModelFit):
         """A vector in the order of `coef`, as a pytree like `init`."""
         return self._static.layout.unravel(namespace(values).asarray(values))
 
-    def _argument(self, coef: Array) -> Any:
-        return self.unravel(coef)
+    @property
+    def _layout(self) -> Layout:
+        return self._static.layout
 
     @property
     def params(self) -> Any:
@@ -99,7 +100,7 @@ class MLEFit(ModelFit):
         return withhold(self._solution.loglik, self._failed)
 
     @derived
-    def _estimate(self) -> Estimate:
+    def _by_likelihood(self) -> Estimate:
         found, spec = self._solution, self._static.spec
         xp = namespace(found.point)
         value, stretch = spec.constrain(found.point)
@@ -107,13 +108,11 @@ class MLEFit(ModelFit):
         unknown = (found.status >= Status.NOT_CONVERGED)[..., None] | (found.flat != 0).any(-2)
         value = xp.where((found.edge != 0) & xp.isfinite(ends), ends, value)
         no_value, fill = unknown | ((found.edge != 0) & xp.isinf(ends)), xp.where(unknown, xp.nan, ends)
-        return self._sandwiched(
-            Estimate(value, found.root * stretch[..., None], None, no_value, fill, unknown | (found.edge != 0))
-        )
+        return Estimate(value, found.root * stretch[..., None], None, no_value, fill, unknown | (found.edge != 0))
 
     def _combine(self, rows: Array) -> Estimate:
         """Parameters along a flat direction may still have combinations that the data determine."""
-        found, whole = self._solution, self._estimate
+        found, whole = self._solution, self._by_likelihood
         xp = namespace(found.point, rows)
         flat = (found.flat * self._static.spec.constrain(found.point)[1][..., None, :]).mT
         tolerance = float(np.finfo(flat.dtype).eps) ** 0.35
@@ -150,7 +149,7 @@ class MLEFit(ModelFit):
     def influence(self) -> Array:
         """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
         scores, sound = self._for_each(_scores)
-        estimate, found = self._estimate, self._solution
+        estimate, found = self._by_likelihood, self._solution
         lost = estimate.no_value | (found.edge != 0)
         return withhold(scores.whitened.mT @ estimate.root.mT, ~sound[..., None] | lost[..., None, :])
 

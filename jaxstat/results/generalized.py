@@ -14,7 +14,7 @@ from jaxstat.results.base import computed, derived
 from jaxstat.results.effects import average_effects
 from jaxstat.results.fit import Fit
 from jaxstat.results.inference import Estimates
-from jaxstat.results.rows import Block, Fitted
+from jaxstat.results.rows import Fitted
 from jaxstat.results.tables import number
 
 
@@ -108,8 +108,8 @@ class GLMFit(Fit):
             raise DataError("a js.Family has no null_deviance; fit the null model and compare loglik")
         xp = namespace(constant)
 
-        def deviance(at: Fitted, block: Block) -> Array:
-            eta = block.values[0] + (0 if at.rows.offset is None else at.rows.offset)
+        def deviance(at: Fitted, level: Array) -> Array:
+            eta = level + (0 if at.rows.offset is None else at.rows.offset)
             return at.rows.weight * at.family.deviance(xp.where(at.used, eta, family.harmless_eta), at.rows.y)
 
         unknown = self._solution.status >= Status.NOT_CONVERGED
@@ -129,7 +129,7 @@ class GLMFit(Fit):
             null = self._refit(alone, **fields)._solution
             level = null.coef[..., 0] + (0 if null.gaps is None else null.gaps.limits[..., 0])
             unknown = unknown | (constant & (null.status >= Status.NOT_CONVERGED))
-        return withhold(xp.maximum(self._total(deviance, xp.where(constant, level, 0)), 0), unknown)
+        return withhold(xp.maximum(self._total(deviance, xp.where(constant, level, 0), with_design=False), 0), unknown)
 
     @derived
     def dispersion(self) -> Array:

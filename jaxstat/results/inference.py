@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxstat.backend import Array, allowing, is_traced, namespace, run_compiled
 from jaxstat.data.arrays import as_numbers
+from jaxstat.engine.linalg import trusted_root
 from jaxstat.errors import DataError, is_whole
 from jaxstat.families.staging import Staged, stage
 from jaxstat.inference.estimate import Estimate, Test
@@ -48,9 +49,10 @@ class Inference(Result):
         """The estimate of `rows @ coef`."""
         return self._estimate.combine(rows)
 
-    def _argument(self, coef: Array) -> Any:
-        """What `delta` passes to the user's function."""
-        return coef
+    @property
+    def _layout(self) -> Any:
+        """How `coef` becomes what `delta` passes to the user's function, if that is not the vector itself."""
+        return None
 
     @derived
     def coef(self) -> Array:
@@ -98,7 +100,7 @@ class Inference(Result):
         if isinstance(hypothesis, str) and value is not None:
             raise DataError("value= goes with a matrix; in a string, write the value after '='")
         rows, constant, _ = self._rows(np.eye(len(self.names)) if hypothesis is None else hypothesis)
-        if not is_traced(rows) and np.linalg.matrix_rank(_balanced(rows)) < len(rows):
+        if not (is_traced(rows) or _are_independent(rows)):
             raise DataError("the hypothesis has a row that is empty, or that follows from the others")
         if value is not None:
             value = as_numbers(value, "value")
@@ -117,13 +119,7 @@ class Inference(Result):
     def delta(self, function: Callable[[Any], Any]) -> "Estimates":
         """The estimate of `function(coef)`, with errors by the delta method. Write it in JAX, for one member."""
         estimate = self._estimate
-        xp = namespace(estimate.value)
-
-        def flat(coef: Array) -> Array:
-            parts = jax.tree.leaves(function(self._argument(coef)))
-            return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(coef.dtype)
-
-        dtype = estimate.value.dtype
+        xp, dtype, flat = namespace(estimate.value), estimate.value.dtype, partial(_flat, function, self._layout)
         with allowing(dtype):
             program, captured = stage(
                 "the function", flat, jax.ShapeDtypeStruct((len(self.names),), dtype), scalar=False
@@ -203,19 +199,26 @@ class Inference(Result):
         return []
 
 
+def _flat(function: Callable[[Any], Any], layout: Any, coef: Array) -> Array:
+    parts = jax.tree.leaves(function(coef if layout is None else layout.unravel(coef)))
+    return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(coef.dtype)
+
+
 def _with_jacobian(program: Staged, point: Array, captured: Any) -> Array:
     def of_member(coef: Array) -> Array:
-        value = program(captured, coef)
-        return jnp.column_stack([value, jax.jacfwd(partial(program, captured))(coef)])
+        jacobian, value = jax.jacfwd(lambda coef: (program(captured, coef),) * 2, has_aux=True)(coef)
+        return jnp.column_stack([value, jacobian])
 
     return jnp.vectorize(of_member, signature="(p)->(m,k)")(point)
 
 
-def _balanced(rows: np.ndarray) -> np.ndarray:
+def _are_independent(rows: np.ndarray) -> bool:
+    if trusted_root(rows.dot(rows.T), 0.5) is not None:
+        return True
     for axis in (0, 1):
         size = np.abs(rows).max(axis, keepdims=True)
         rows = rows / np.where(size > 0, size, 1)
-    return rows
+    return bool(np.linalg.matrix_rank(rows) == len(rows))
 
 
 class Heading(NamedTuple):

@@ -6,7 +6,7 @@ from jaxstat.backend import Array, namespace
 from jaxstat.data.new_rows import NewRows
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.memory import block_elements
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.predictor import centred_rows, whitened
 from jaxstat.engine.withhold import withhold
 from jaxstat.results.estimates import FitEstimates
 from jaxstat.results.rows import finite_part
@@ -18,6 +18,11 @@ def predictor_errors(fit: FitEstimates, X: Array) -> Array:
 
     def of_rows(at: slice) -> Array:
         rows = finite_part(xp.asarray(X[..., at, :], settings.dtype))[0]
+        if fit._line is not None and xp is np and rows.ndim == 2:
+            solution = fit._solution
+            root = whitened(rows, fit._covariance_root[: len(fit.names)], solution.shift, settings.intercept).T
+            estimate = fit._with_errors(np.zeros(len(rows)), root, lambda: (np.zeros(len(rows), bool), None))
+            return fit._sandwiched(estimate).se()
         return fit._combine(centred_rows(rows, xp.zeros(len(fit.names), settings.dtype), settings.intercept)).se()
 
     if xp is not np:
@@ -49,7 +54,7 @@ def row_limits(fit: FitEstimates, rows: NewRows, eta: Array, precision: Array, l
         dimension = xp.maximum(dimension, count)
     half = fit._estimate.multiple(level, method, count, dimension)[..., None] * error
     low, high = (xp.clip(eta + side * half, *sorted(family.ends)) for side in (-1, 1))
-    first, second = family.mean(low).value, family.mean(high).value
+    first, second = family.mean_value(low), family.mean_value(high)
     limits = xp.stack([xp.minimum(first, second), xp.maximum(first, second)], axis=-1)
     if not family.is_custom and family.link.name in ("inverse", "sqrt") and not family.is_bounded:
         # The mean has a pole, or its minimum, at zero.

@@ -1,11 +1,10 @@
 """The result of `lm`."""
 
-import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.linalg import matvec, singular, vecmat
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.linalg import matvec, singular
+from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
@@ -13,7 +12,6 @@ from jaxstat.inference.distributions import f_tail
 from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, at_estimate, finite_part
 from jaxstat.results.tables import aligned, count, number
 
 
@@ -91,11 +89,10 @@ class LinearFit(Fit):
 
         def moments(fit: LinearFit) -> tuple[Array, Array]:
             def of_rows(data: Problem, _: slice) -> tuple[Array, Array]:
-                data, solution = jax.tree.map(xp.asarray, data).astype(settings.dtype), fit._solution
-                at = at_estimate(Block(data, solution, ()), settings)
-                white = centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ solution.root
+                at, solution = fit._at_estimate(data), fit._solution
+                white = whitened(at.data.X, solution.root, solution.shift, settings.intercept)
                 weight, offset = xp.where(at.used, at.rows.weight, 0), 0 if at.rows.offset is None else at.rows.offset
-                return vecmat(weight, white), vecmat(weight * (at.eta - offset), white)
+                return matvec(white, weight), matvec(white, weight * (at.eta - offset))
 
             return fit._sum_over_rows(of_rows)
 

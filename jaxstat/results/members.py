@@ -4,22 +4,24 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, datetime, time
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxstat.backend import is_traced, namespace
+from jaxstat.backend import Array, every, is_traced, namespace
 from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.groups import Groups
-from jaxstat.engine.memory import block_elements
-from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.predictor import is_near_origin
+from jaxstat.engine.problem import Problem, Settings, Solution, recentre
 from jaxstat.families import RowFamily
 from jaxstat.results.base import HOST, TRACED
 from jaxstat.results.model import ModelFit
-from jaxstat.results.rows import take_members
+from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows, take_members
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,12 +169,57 @@ class FitMembers(ModelFit):
             lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
         )
 
+    @cached_property
+    def _line(self) -> tuple[RowFamily, float, np.ndarray] | None:
+        """Of one fit on the host with every estimate: its family, intercept and slopes, if these lose no digits."""
+        solution, first, X = self._solution, int(self._static.settings.intercept), self._held_data.X
+        if self._place != HOST or solution.status.ndim or solution.status or solution.coef.dtype != np.float64:
+            return None
+        if not (type(X) is np.ndarray and every(solution.coef) and is_near_origin(X, solution.shift, 0)):
+            return None
+        return self._family, first * recentre(solution.coef, -solution.shift)[0], solution.coef[first:]
+
+    def _at_estimate(self, data: Problem) -> Fitted:
+        """For some of its own rows. Those of a small fit are kept, since most of what follows asks for them all."""
+        if data is self._small_data:
+            return self._small_rows
+        return at_estimate(data, self._solution, self._static.settings)
+
+    @cached_property
+    def _small_data(self) -> Problem | None:
+        is_one = self._place == HOST and self._solution.status.ndim == 0
+        return self._unchecked_data if is_one and self._held_data.X.size <= block_elements() // 2 else None
+
+    @cached_property
+    def _small_rows(self) -> Fitted:
+        return at_estimate(self._unchecked_data, self._solution, self._static.settings)
+
+    def _over_rows(
+        self, function: Callable[..., Array], *values: Array, total: bool = False, with_design: bool = True
+    ) -> Array:
+        """`function(rows, *values)` in every row, or its total, given some numbers that each member has one of."""
+        settings, solution, data = self._static.settings, self._solution, self._unchecked_data
+        if self._small_data is not None:
+            result = function(self._small_rows, *(np.asarray(value)[..., None] for value in values))
+            return result.sum(-1) if total else result
+        if not with_design and self._place == HOST and not solution.n_missing.any():
+            # The design has no say in which rows are used.
+            data, lead = data._replace(X=data.X[..., :0]), slice(int(settings.intercept))
+            solution = solution._replace(coef=solution.coef[..., lead], shift=solution.shift[..., lead], gaps=None)
+        self._static.seal.check(data)
+
+        def of_block(block: Block) -> Array:
+            return function(at_estimate(block.problem, block.solution, settings, total), *block.values)
+
+        return over_rows(of_block, data, solution, self._codes, values, total=total)
+
     def _row_blocks(self, least: int = 0) -> list[slice]:
         """Within `_by_parts`: one fit on the host takes its rows a few at a time, and any other all at once."""
         if self._place == TRACED or self._solution.status.ndim:
             return [slice(None)]
         n, q = self._held_data.X.shape
-        return spans(n, max(4 * block_elements() // (q + 4), least))
+        length = max(floor_power(6 * block_elements() // (q + 4)), min(2 * q, block_elements() // 64), least)
+        return spans(n, length) if n > length else [slice(None)]
 
     def _sum_over_rows(self, function: Callable[[Problem, slice], Any], least: int = 0) -> Any:
         data = self._unchecked_data

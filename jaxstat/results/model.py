@@ -101,6 +101,21 @@ class ModelFit(Inference, WithData):
     def _meat(self) -> tuple[Array, Array]:
         raise NotImplementedError
 
+    @derived
+    def _by_likelihood(self) -> Estimate:
+        """With the errors that the model gives, whatever the sandwich."""
+        raise NotImplementedError
+
+    @derived
+    def _estimate(self) -> Estimate:
+        return self._sandwiched(self._by_likelihood)
+
+    @derived
+    def coef(self) -> Array:
+        """The estimates, in the order of `names`. NaN if aliased, and infinite under separation."""
+        # A sandwich takes a pass over the rows, which the estimates alone do not need.
+        return (self._by_likelihood if self._static.sandwich else self._marginal).coef()
+
     def _sandwiched(self, estimate: Estimate) -> Estimate:
         if self._static.sandwich is None:
             return estimate

@@ -8,6 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
 from jaxstat.engine.linalg import balanced_root
+from jaxstat.engine.problem import recentre
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status, is_whole
 from jaxstat.inference.distributions import f_critical
@@ -51,11 +52,16 @@ class MultivariateFit(Result):
     names, status, nobs, n_missing, rank, df_resid, leverage, vif, condition_number = map(
         _of_design, ("names", "status", "nobs", "n_missing", "rank", "df_resid", "leverage", "vif", "condition_number")
     )
-    coef, se, stat, pvalue, estimated, fitted = map(
-        _by_response, ("coef", "se", "stat", "pvalue", "estimated", "fitted")
-    )
+    se, stat, pvalue, estimated, fitted = map(_by_response, ("se", "stat", "pvalue", "estimated", "fitted"))
 
     cooks_distance, n_iter = _by_response("cooks_distance"), _of_design("n_iter")
+
+    @derived
+    def coef(self) -> Array:
+        """`(p, m)`: a column for each response."""
+        design, responses = self._arrays
+        raw = recentre(responses.coef, -design._solution.shift[..., None, :])
+        return withhold(raw.mT, ~design.estimated[..., None])
 
     @property
     def responses(self) -> list[str]:

@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace, special
 from jaxstat.engine.likelihood import solve_with
 from jaxstat.engine.linalg import balanced_root
-from jaxstat.engine.predictor import centred_rows, product
+from jaxstat.engine.predictor import product, whitened
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.inference.sandwich import Scores, meat, tally
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, Fitted, at_estimate, finite_part
+from jaxstat.results.rows import Fitted
 from jaxstat.results.tables import number
 
 
@@ -39,16 +38,16 @@ class QuantileFit(Fit):
     def objective(self) -> Array:
         """The weighted sum of `r * (quantile - (r < 0))`."""
 
-        def check(at: Fitted, block: Block) -> Array:
+        def check(at: Fitted, tau: Array) -> Array:
             residual = at.rows.y - at.eta
-            return at.rows.weight * residual * (block.values[0] - (residual < 0))
+            return at.rows.weight * residual * (tau - (residual < 0))
 
         return withhold(self._total(check, self.quantile), self._failed)
 
     @derived
     def scale(self) -> Array:
         """The mean absolute residual, each times its weight."""
-        total = self._total(lambda at, _: at.rows.weight * abs(at.rows.y - at.eta))
+        total = self._total(lambda at: at.rows.weight * abs(at.rows.y - at.eta))
         return withhold(total / self._solution.nobs, self._failed)
 
     @derived
@@ -57,8 +56,8 @@ class QuantileFit(Fit):
         nobs, tau = self._solution.nobs, self.quantile
         xp = namespace(nobs)
 
-        def log_weight(at: Fitted, block: Block) -> Array:
-            weights, freq = (1.0 if a is None else xp.where(at.used, a, 1) for a in block.problem[2:4])
+        def log_weight(at: Fitted) -> Array:
+            weights, freq = (1.0 if a is None else xp.where(at.used, a, 1) for a in at.data[2:4])
             return freq * xp.log(weights) + 0 * at.eta
 
         return nobs * (xp.log(tau * (1 - tau) * nobs / self.objective) - 1) + self._total(log_weight)
@@ -86,12 +85,12 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     """Powell's sandwich, with Epanechnikov's kernel and Hall and Sheather's bandwidth."""
     settings, solution = fit._static.settings, fit._solution
     xp, p = namespace(solution.coef, *fit._unchecked_data), solution.coef.shape[-1]
-    data = jax.tree.map(xp.asarray, fit._unchecked_data).astype(settings.dtype)
-    at, tau = at_estimate(Block(data, solution, ()), settings), xp.asarray(fit.quantile)[..., None]
+    at, tau = fit._at_estimate(fit._unchecked_data), xp.asarray(fit.quantile)[..., None]
+    data = at.data
     weights, freq = (xp.where(at.used, 1 if a is None else a, 0).astype(settings.dtype) for a in data[2:4])
     residual, share = _beyond_rounding(at, freq), weights * freq
     # Each row's window follows a linear fit of the residuals' size.
-    X, total = finite_part(data.X)[0], share.sum(-1, keepdims=True)
+    X, total = data.X, share.sum(-1, keepdims=True)
     sizes = share * xp.minimum(abs(residual), 20 * _spread(residual, freq))
     mean = sizes.sum(-1, keepdims=True)
     moment = xp.concatenate([mean[..., : settings.intercept], (sizes[..., None, :] @ X)[..., 0, :]], -1)
@@ -105,18 +104,18 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     width = (special(xp).ndtri(tau + reach) - special(xp).ndtri(tau - reach)) * xp.where(spread > 0, spread, 1) * local
     density = (0.75 * xp.maximum(1 - (residual / width) ** 2, 0) / width).astype(settings.dtype)
 
-    def whitened(rows: Array) -> Array:
-        return (centred_rows(X[..., rows, :], solution.shift, settings.intercept) @ solution.root).mT
+    def in_basis(rows: Array) -> Array:
+        return whitened(X[..., rows, :], solution.root, solution.shift, settings.intercept)
 
     near = np.flatnonzero(density) if xp is np and density.ndim == 1 else slice(None)
-    white, identity = whitened(near), xp.eye(p, dtype=settings.dtype)
+    white, identity = in_basis(near), xp.eye(p, dtype=settings.dtype)
     unused = (solution.root == 0).all(-2)[..., None] * identity
     scale, root, singular = balanced_root((white * (share * density)[..., None, near]) @ white.mT + unused)
     bread = (root / scale[..., None]) @ (root / scale[..., None]).mT
     middle, undefined = (tau * (1 - tau))[..., None] * identity, solution.nobs <= fit.rank
     if data.weights is not None or data.cluster is not None:
         signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
-        scores = Scores(whitened(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
+        scores = Scores(in_basis(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
         middle, undefined = meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
     return bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0)
 

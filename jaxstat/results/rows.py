@@ -1,14 +1,15 @@
 """Quantities that need the data again, row by row: in blocks on the host, whole when traced."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, every, namespace
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.memory import block_elements
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
 from jaxstat.errors import Status
@@ -25,8 +26,10 @@ class Block(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A block's rows at the estimate."""
+    """Some rows at the estimate."""
 
+    data: Problem
+    """With zeros in `X` for what is not finite."""
     rows: Rows
     family: RowFamily
     """Given its parameters."""
@@ -57,8 +60,9 @@ def over_rows(
 
     def apply(problem: Problem, solution: Solution, values: tuple[Array, ...]) -> Array:
         xp = namespace(*problem, solution.coef)
-        problem = jax.tree.map(xp.asarray, problem).astype(dtype)
-        return function(Block(problem, solution, tuple(xp.asarray(value)[..., None] for value in values)))
+        return function(
+            Block(problem.within(xp, dtype), solution, tuple(xp.asarray(value)[..., None] for value in values))
+        )
 
     def reduce(result: Array) -> Array:
         return result.sum(-1) if total else result
@@ -79,7 +83,8 @@ def over_rows(
             return np.bincount(codes + 1, result, len(solution.coef) + 1)[1:].astype(dtype)
         return np.where(codes < 0, np.nan, result)
     if solution.coef.ndim == 1:
-        blocks = spans(n, 4 * budget // ((min(q, 16 + q // 4) + 8) * int(np.prod(problem.X.shape[:-2])))) or [slice(0)]
+        length = min(8 * budget // ((min(q, 16 + q // 4) + 8) * math.prod(problem.X.shape[:-2])), budget // 4)
+        blocks = spans(n, floor_power(length)) or [slice(0)]
         parts = run_blocks(lambda at: reduce(apply(problem.rows(at), solution, values)), blocks, "evaluating")
         return np.sum(parts, axis=0) if total else np.concatenate(parts, axis=-1)
 
@@ -111,23 +116,35 @@ def finite_part(X: Array) -> tuple[Array, Array]:
     return (X if xp is np and np.isfinite(sizes).all() else xp.where(xp.isfinite(X), X, 0)), sizes
 
 
-def at_estimate(block: Block, settings: Settings, with_zero_freq: bool = False) -> Fitted:
+@np.errstate(all="ignore")
+def finite_predictor(X: Array, solution: Solution, intercept: bool) -> tuple[Array, Array, Array]:
+    """`finite_part`, and the linear predictor without any offset."""
+    # Most rows are finite, which their predictors show without another pass.
+    if namespace(X, solution.coef) is np and every(solution.coef):
+        eta = product(X, solution.coef, solution.shift, intercept)
+        if every(np.isfinite(eta)):
+            return X, np.zeros(X.shape[:-1], eta.dtype), eta
+    X, sizes = finite_part(X)
+    return X, sizes, product(X, solution.coef, solution.shift, intercept)
+
+
+def at_estimate(problem: Problem, solution: Solution, settings: Settings, with_zero_freq: bool = False) -> Fitted:
     """`with_zero_freq` keeps rows of frequency zero where their terms are finite, for the derivative in it."""
-    problem, solution = block.problem, block.solution
-    xp = namespace(problem.X, solution.coef)
-    X, sizes = finite_part(problem.X)
+    xp = namespace(*problem, solution.coef)
+    problem = problem.within(xp, settings.dtype)
+    X, sizes, eta = finite_predictor(problem.X, solution, settings.intercept)
     rows = clean_rows(problem, settings.family, sizes)[0]
-    eta = product(X, solution.coef, solution.shift, settings.intercept) + (0 if rows.offset is None else rows.offset)
-    family, used = rows.family(settings.family, solution.extra), rows.weight > 0
+    eta = eta if rows.offset is None else eta + rows.offset
+    family, used = rows.family(settings.family, solution.extra), rows.used
     if with_zero_freq and problem.freq is not None and xp is not np:
         complete = clean_rows(problem._replace(freq=None), settings.family, sizes)[0].weight > 0
         finite = xp.isfinite(sum(term**2 for term in family.derivatives(jax.lax.stop_gradient(eta), rows.y)))
         used = used | (complete & (problem.freq == 0) & finite & family.contains(eta))
-    used = used & (solution.status < Status.NOT_CONVERGED)[..., None]
+    used = used & (solution.status < Status.NOT_CONVERGED.value)[..., None]
     if solution.gaps is not None and settings.family.can_separate:
         movement = product(X, solution.gaps.direction, solution.shift, settings.intercept)
         eta = xp.where(movement > 0.5, xp.inf, xp.where(movement < -0.5, -xp.inf, eta))
-    return Fitted(rows, family, used, xp.where(used, eta, family.harmless_eta))
+    return Fitted(problem._replace(X=X), rows, family, used, xp.where(used, eta, family.harmless_eta))
 
 
 def one_member_axis(data: Problem, lead: tuple[int, ...]) -> Problem:

@@ -7,52 +7,77 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, as_host, namespace
+from jaxstat.backend import Array, as_host, every, join, namespace
+from jaxstat.engine.blocks import run_blocks
+from jaxstat.engine.designs import to_columns
 from jaxstat.engine.implicit import solution_tangent
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.linalg import column_squares
+from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, joint_root, recentre
+from jaxstat.engine.withhold import withhold
 from jaxstat.inference.sandwich import Scores
-from jaxstat.results.rows import Block, at_estimate, finite_part
+from jaxstat.results.members import FitMembers
 
 
-def row_scores(
-    settings: Settings, data: Problem, solution: Solution, root: Array, expected: bool
-) -> tuple[Scores, Array]:
-    """Scores whitened by `root`, for every complete row whatever its frequency; and which rows those are."""
-    xp = namespace(root, *data)
-    data = jax.tree.map(xp.asarray, data).astype(settings.dtype)
-    at = at_estimate(Block(data._replace(freq=None), solution, ()), settings)
+def row_scores(fit: FitMembers, data: Problem, root: Array, with_leverage: bool = False) -> tuple[Scores, Array]:
+    """Scores times `root`, for every complete one of some rows whatever its frequency; and which rows those are.
+
+    With no root they are those of the centred coefficients.
+    """
+    settings, solution = fit._static.settings, fit._solution
+    at = fit._at_estimate(data if data.freq is None else data._replace(freq=None))
+    xp, p = namespace(at.eta), solution.coef.shape[-1]
     complete = at.used if data.freq is None else at.used & ~xp.isnan(data.freq)
     finite = complete & xp.isfinite(at.eta)
-    eta, p = xp.where(finite, at.eta, at.family.harmless_eta), solution.coef.shape[-1]
+    eta = xp.where(finite, at.eta, at.family.harmless_eta)
     if settings.family.is_least_squares:
         slopes, bend = [at.rows.y - eta], 1
     else:
         terms = at.family.terms(eta, at.rows.y, False)
-        slopes, bend = terms.slopes, at.family.expected_curvature(eta) if expected else terms.bends[0][0]
-    # A row of frequency zero may lie outside the likelihood's domain.
-    finite = finite & xp.isfinite(sum(slopes) + bend)
+        slopes, bend = terms.slopes, terms.bends[0][0]
+        bend = at.family.expected_curvature(eta) if settings.expected and with_leverage else bend
+        # A row of frequency zero may lie outside the likelihood's domain.
+        finite = finite & xp.isfinite(sum(slopes) + bend)
+        slopes, bend = [xp.where(finite, slope, 0) for slope in slopes], xp.where(finite, bend, 0)
     weight = xp.where(finite, at.rows.weight, 0)
-    slopes = [weight * xp.where(finite, slope, 0) for slope in slopes]
+    if root is None:
+        white = to_columns(at.data.X, settings.intercept) - solution.shift[..., None]
+    else:
+        white = whitened(at.data.X, root[..., :p, :], solution.shift, settings.intercept)
+    leverage = weight * bend * column_squares(white[..., :p, :]) if with_leverage else None
+    scores = white * (weight * slopes[0])[..., None, :]
+    for row, slope in enumerate(slopes[1:] if root is not None and root.shape[-2] > p else (), p):
+        scores = scores + root[..., row, :, None] * (weight * slope)[..., None, :]
+    freq = (complete if data.freq is None else xp.where(complete, data.freq, 0)).astype(settings.dtype)
+    return Scores(scores, freq, leverage), complete
 
-    white = (centred_rows(finite_part(data.X)[0], solution.shift, settings.intercept) @ root[..., :p, :]).mT
-    whitened = white * slopes[0][..., None, :]
-    for row, slope in enumerate(slopes[1:] if root.shape[-2] > p else (), p):
-        whitened = whitened + root[..., row, :, None] * slope[..., None, :]
-    leverage = weight * xp.where(finite, bend, 0) * (white[..., :p, :] ** 2).sum(-2)
-    freq = xp.where(complete, 1 if data.freq is None else data.freq, 0).astype(settings.dtype)
-    return Scores(whitened, freq, leverage), complete
+
+def row_influence(fit: FitMembers) -> Array:
+    """The derivative of the raw coefficients in each row's frequency, `(..., n, p)`."""
+    settings, solution, data = fit._static.settings, fit._solution, fit._unchecked_data
+    root, p, xp = joint_root(solution), solution.coef.shape[-1], namespace(solution.coef, *data)
+    back = -solution.shift[..., None, :]
+    lost = (~fit.estimated | (solution.root == 0).all((-2, -1))[..., None])[..., None]
+    # Nearly collinear columns would cost a product with the inverse information twice the digits of two with its root.
+    steps = [root, recentre(root[..., :p, :].mT, back)]
+    steps = [root @ steps[1]] if xp is np and root.ndim == 2 and _is_well_conditioned(root) else steps
+
+    def of_rows(at: slice) -> Array:
+        scores, complete = row_scores(fit, data.rows(at), steps[0])
+        values = steps[1].mT @ scores.whitened if steps[1:] else scores.whitened
+        if settings.firth:
+            with as_host(settings.dtype) if xp is np else nullcontext():
+                values = recentre(xp.asarray(_by_implicit_rule(settings, data, solution)), back).mT
+        if xp is np and every(complete) and not lost.any():
+            return values
+        return withhold(values, ~complete[..., None, :] | lost)
+
+    return join(run_blocks(of_rows, [slice(None)] if settings.firth else fit._row_blocks(), "evaluating"), -1).mT
 
 
-def row_influence(settings: Settings, data: Problem, solution: Solution) -> tuple[Array, Array]:
-    """The derivative of the raw coefficients in each row's frequency, `(..., n, p)`, and which rows have one."""
-    root, p, xp = joint_root(solution), solution.coef.shape[-1], namespace(solution.coef)
-    scores, complete = row_scores(settings, data, solution, root, False)
-    centred = scores.whitened.mT @ root[..., :p, :].mT
-    if settings.firth:
-        with as_host(settings.dtype) if xp is np else nullcontext():
-            centred = xp.asarray(_by_implicit_rule(settings, data, solution))
-    return recentre(centred, -solution.shift[..., None, :]), complete
+def _is_well_conditioned(root: np.ndarray) -> bool:
+    """Of a triangular root: no coefficient's variance is much more than it would be if the later ones were known."""
+    return every(np.vecdot(root, root) <= 1e4 * root.diagonal() ** 2)
 
 
 @partial(jax.jit, static_argnums=0)

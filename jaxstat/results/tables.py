@@ -66,6 +66,11 @@ def member_index(lead: tuple[int, ...], inner: Any) -> Any:
     )
 
 
+def entry_names(label: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    label = label if label and not label[0].isdigit() else f"statistic{label}"
+    return tuple(f"{label}{list(at) or ''}" for at in np.ndindex(shape))
+
+
 def number(value: float, digits: int = 5) -> str:
     if math.isnan(value):
         return "NaN"

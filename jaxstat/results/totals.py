@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.batch import gather
+from jaxstat.engine.members import gather
 from jaxstat.engine.problem import Settings, design_row_sizes
 from jaxstat.engine.solve import solve
 from jaxstat.engine.withhold import withhold
@@ -15,23 +15,21 @@ from jaxstat.families import get_family
 from jaxstat.results.base import derived
 from jaxstat.results.estimates import FitEstimates
 from jaxstat.results.members import Model
-from jaxstat.results.rows import Block, Fitted, at_estimate, one_member_axis, over_rows
+from jaxstat.results.rows import Fitted, one_member_axis
 
 
 class FitTotals(FitEstimates):
     @property
     def _rows_in_use(self) -> np.ndarray:
-        settings = self._static.settings
-        return over_rows(lambda block: at_estimate(block, settings).used, self._data, self._solution, None)
+        return self._over_rows(lambda at: at.used, with_design=False)
 
-    def _total(self, term: Callable[[Fitted, Block], Array], *values: Array) -> Array:
-        """The sum of `term` over each member's rows in use."""
+    def _total(self, term: Callable[..., Array], *values: Array, with_design: bool = True) -> Array:
+        """The sum of `term(rows, *values)` over each member's rows in use. Only `with_design` may it read `eta`."""
 
-        def terms(block: Block) -> Array:
-            fitted = at_estimate(block, self._static.settings, with_zero_freq=True)
-            return namespace(fitted.eta).where(fitted.used, term(fitted, block), 0)
+        def terms(at: Fitted, *values: Array) -> Array:
+            return namespace(at.eta).where(at.used, term(at, *values), 0)
 
-        total = over_rows(terms, self._data, self._solution, self._codes, values, total=True)
+        total = self._over_rows(terms, *values, total=True, with_design=with_design)
         # A failed member has no rows in use; this gives `withhold` a route to its data.
         return total + 0 * self._solution.pearson
 
@@ -40,7 +38,7 @@ class FitTotals(FitEstimates):
         family = self._static.settings.family
         if family.is_least_squares:
             return self._solution.pearson
-        total = self._total(lambda at, _: at.rows.weight * at.family.deviance(at.eta, at.rows.y))
+        total = self._total(lambda at: at.rows.weight * at.family.deviance(at.eta, at.rows.y))
         return namespace(total).maximum(total, 0)
 
     @derived
@@ -51,11 +49,11 @@ class FitTotals(FitEstimates):
         if family.is_quasi:
             return withhold(nobs, xp.ones(nobs.shape, bool))
 
-        def density(at: Fitted, block: Block) -> Array:
+        def density(at: Fitted, dispersion: Array) -> Array:
             one = xp.ones((), at.eta.dtype)
-            weights, freq, trials = (None if a is None else xp.where(at.used, a, 1) for a in block.problem[2:5])
+            weights, freq, trials = (None if a is None else xp.where(at.used, a, 1) for a in at.data[2:5])
             weights = one if weights is None else weights
-            value = at.family.log_density(at.eta, at.rows.y, weights, trials, *block.values)
+            value = at.family.log_density(at.eta, at.rows.y, weights, trials, dispersion)
             return value if freq is None else freq * value
 
         fitted = self._solution.status < Status.NOT_CONVERGED
@@ -105,11 +103,11 @@ class FitTotals(FitEstimates):
 
     @derived
     def _weight(self) -> Array:
-        return self._total(lambda at, _: at.rows.weight)
+        return self._total(lambda at: at.rows.weight, with_design=False)
 
     def _average(self, values: Callable[[Fitted], Array]) -> Array:
-        weight = self._weight
-        return self._total(lambda at, _: at.rows.weight * values(at)) / namespace(weight).where(weight > 0, weight, 1)
+        weight, total = self._weight, self._total(lambda at: at.rows.weight * values(at), with_design=False)
+        return total / namespace(weight).where(weight > 0, weight, 1)
 
     @derived
     def _variation(self) -> tuple[Array, Array]:
@@ -119,6 +117,6 @@ class FitTotals(FitEstimates):
             return at.rows.y if at.rows.offset is None else at.rows.y - at.rows.offset
 
         centre = self._average(response) * self._has_constant
-        total = self._total(lambda at, block: at.rows.weight * (response(at) - block.values[0]) ** 2, centre)
+        total = self._total(lambda at, mean: at.rows.weight * (response(at) - mean) ** 2, centre, with_design=False)
         rounding = 16 * float(np.finfo(total.dtype).eps) * centre
         return total, total <= rounding**2 * self._weight

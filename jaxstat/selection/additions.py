@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace, take
+from jaxstat.backend import Array, every, namespace, take
 from jaxstat.engine.blocks import padded_length, run_blocks, spans, sum_blocks
 from jaxstat.engine.bordered import Base, fit_bordered
 from jaxstat.engine.careful import prepare
 from jaxstat.engine.designs import Shared
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, lanes, replicate, run_members
 from jaxstat.engine.kernels import quick_block_size
-from jaxstat.engine.linalg import inverse_root
+from jaxstat.engine.linalg import column_squares, inverse_root, weighted_products
 from jaxstat.engine.memory import block_elements, check_memory
 from jaxstat.engine.narrow import less_typical_row
 from jaxstat.engine.packing import fill_out
-from jaxstat.engine.predictor import centred_rows
+from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
 from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
 from jaxstat.results.fit import Fit
-from jaxstat.results.rows import Block, at_estimate
+from jaxstat.results.rows import at_estimate
 from jaxstat.selection.refits import refit_with
 
 _COMPILE_FROM = 1 << 16
@@ -98,7 +98,7 @@ def _read(candidates: np.ndarray, index: np.ndarray) -> np.ndarray:
 def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> bool:
     """Least squares and score tests, for complete columns. False if the members differ in more than their responses."""
     settings, data = fit._static.settings, fit._data.astype(fit._static.settings.dtype)
-    at = at_estimate(Block(data, fit._solution, ()), settings)
+    at = at_estimate(data, fit._solution, settings)
     weight = np.atleast_2d(np.where(at.used, at.rows.weight, 0)).astype(np.float64)
     if data.X.ndim > 2 or (weight != weight[0]).any():
         return False
@@ -114,8 +114,8 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
     parts = spans(len(X), 4 * block_elements() // (X.shape[1] + 1))
 
     def whiten(at: slice) -> np.ndarray:
-        table[:p, at] = white = root.T.dot(centred_rows(X[at], own.shift, settings.intercept).T)
-        return (white * strength[at]).dot(white.T)
+        table[:p, at] = white = whitened(X[at], root, own.shift, settings.intercept)
+        return weighted_products(white, strength[at])
 
     def finish(at: slice) -> None:
         table[:p, at] = again.T.dot(table[:p, at]) * strength[at]
@@ -140,7 +140,7 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
     length = max(2 * unit // n, min(128, 64 * block_elements() // n), 1)
     if not compiled and isinstance(rows, slice):
         # A view costs no memory, and is read a few rows at a time.
-        length = max(length, min(256, -(-count // lanes())))
+        length = max(length, min(max(256, 16 * unit // n), -(-count // lanes())))
     length = fair_block(length, count)
 
     def load(at: slice) -> Array:
@@ -155,13 +155,16 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
 def _project(intercept: bool, columns: Array, table: Array, strength: Array) -> Array:
     """For each column: a value near its mean, its sum of squares about that, and its products with the `table`."""
     xp, (n, count) = namespace(columns), columns.shape
-    shift = columns[:: n // 32 | 1].mean(0, dtype=table.dtype) * intercept
+    few = columns[:: n // 32 | 1]
+    shift = few.mean(0, dtype=table.dtype) * intercept
+    # Columns that lie about zero need no copy to be centred in.
+    in_place = xp is np and columns.dtype == table.dtype and every(abs(shift) <= abs(few - shift).max(0))
+    shift, is_even = shift * (not in_place), xp is np and every(strength == 1)
     products, total = xp.zeros((count, len(table))), xp.zeros(count)
-    for at in spans(n, n if xp is not np else block_elements() // count):
-        centred = columns[at] - shift
+    for at in spans(n, n if xp is not np else max(block_elements() // count, min(len(table), 256))):
+        centred = columns[at] if in_place else columns[at] - shift
         products += centred.T @ table[:, at].T
-        centred *= centred
-        total += strength[at].dot(centred)
+        total += column_squares(centred) if is_even else strength[at].dot(centred * centred)
     return xp.column_stack([shift, total, products])
 
 

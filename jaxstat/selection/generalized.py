@@ -17,7 +17,7 @@ from jaxstat.engine.sources import InMemory
 from jaxstat.engine.starts import default_start
 from jaxstat.engine.triangle import Standardized, Triangle
 from jaxstat.errors import Status
-from jaxstat.results.rows import Block, at_estimate
+from jaxstat.results.rows import at_estimate
 from jaxstat.selection.candidates import Candidates
 from jaxstat.selection.space import Fits, Space
 
@@ -130,7 +130,7 @@ class GeneralizedCandidates(Candidates):
         p = X.shape[-1] + settings.intercept
         solution = fit_careful(settings, problem, unfitted(settings, len(X), p, np))
         assert solution.gaps is not None
-        at = at_estimate(Block(problem, solution, ()), settings)
+        at = at_estimate(problem, solution, settings)
         loss = np.where(at.used, at.rows.weight * at.family.loss(at.eta, at.rows.y), 0).sum(-1)
         rank, status = p - solution.gaps.aliased.sum(-1), solution.status
         failed = (status >= Status.NOT_CONVERGED) | np.isnan(loss)

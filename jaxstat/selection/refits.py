@@ -3,18 +3,19 @@
 import numpy as np
 
 from jaxstat.backend import Array
-from jaxstat.engine.batch import Members, fit_batch
+from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.bordered import score_step
 from jaxstat.engine.careful import careful_likelihood, prepare
 from jaxstat.engine.linalg import vecmat
+from jaxstat.engine.members import Members
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
 from jaxstat.results.fit import Fit
 from jaxstat.results.members import Model
-from jaxstat.results.rows import Block, at_estimate
+from jaxstat.results.rows import at_estimate
 
 _COMPILE_FROM = 1 << 19
 
@@ -70,7 +71,7 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
 def _score_test(small: Fit, larger: Problem) -> tuple[Array, Array]:
     """On the expected information; for a user's family, on the observed."""
     settings, solution, count = small._static.settings, small._solution, len(larger.X)
-    at = at_estimate(Block(small._data.astype(settings.dtype), solution, ()), settings)
+    at = at_estimate(small._data, solution, settings)
     finite = at.used & np.isfinite(at.eta)
     eta = np.where(finite, at.eta, at.family.harmless_eta)
     larger = larger._replace(y=np.where(finite, larger.y, np.nan), offset=eta)

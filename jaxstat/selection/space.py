@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, is_traced
+from jaxstat.backend import Array, fetch, is_traced
 from jaxstat.data.faults import raise_first_fault
-from jaxstat.engine.hosts import fetch
 from jaxstat.engine.problem import Problem, Rows, Settings, clean_rows, design_row_sizes
 from jaxstat.errors import DataError
 from jaxstat.models.fitting import fit_model

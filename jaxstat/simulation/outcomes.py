@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.data.sample import named_leaves
 from jaxstat.errors import DataError, Status
 from jaxstat.results.base import Result
 from jaxstat.results.inference import Inference
 from jaxstat.results.multiple import MultivariateFit
+from jaxstat.results.tables import entry_names
 
 
 class Outcome(NamedTuple):
@@ -48,15 +50,7 @@ def read_outcome(returned: Any, title: str) -> tuple[Outcome, Naming]:
 
 def labelled_leaves(tree: Any, lists: bool = False) -> tuple[list[str], list[Any]]:
     """With `lists`, a list counts as an array."""
-    pairs = jax.tree.flatten_with_path(
-        tree, lambda node: isinstance(node, Result) or (lists and isinstance(node, list))
-    )[0]
-    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs], [leaf for _, leaf in pairs]
-
-
-def entry_names(label: str, shape: tuple[int, ...]) -> tuple[str, ...]:
-    label = label if label and not label[0].isdigit() else f"statistic{label}"
-    return tuple(f"{label}{list(at) or ''}" for at in np.ndindex(shape))
+    return named_leaves(tree, lambda node: isinstance(node, Result) or (lists and isinstance(node, list)))[:2]
 
 
 def _read_leaf(leaf: Any, path: str, title: str) -> tuple[Outcome, Naming]:

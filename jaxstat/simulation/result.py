@@ -14,8 +14,8 @@ from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import check_level
 from jaxstat.results.base import Result, derived
-from jaxstat.results.tables import Summary, number, status_counts
-from jaxstat.simulation.outcomes import Naming, Outcome, entry_names, labelled_leaves
+from jaxstat.results.tables import Summary, entry_names, number, status_counts
+from jaxstat.simulation.outcomes import Naming, Outcome, labelled_leaves
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, host_device, take
-from jaxstat.engine.devices import using
+from jaxstat.engine.devices import is_one_cpu, using
 from jaxstat.engine.hosts import across_hosts
-from jaxstat.engine.memory import check_memory, without_budget
+from jaxstat.engine.memory import check_memory, memory_budget, without_budget
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.inference.estimate import check_level
 from jaxstat.models.seeds import settle_seed
@@ -63,11 +63,11 @@ def simulate(
     titled = {f"the estimator {name!r}" if several else name: function for name, function in estimators.items()}
     programs = [trace_setting(generate, titled, key, setting) for setting in settings]
     # A file knows the code as it is traced on a CPU with no budget, so that it can be resumed with either changed.
-    with using([host_device()]), without_budget():
-        codes = [
-            p.key.digest
-            for p in (programs if file is None else map(partial(trace_setting, generate, titled, key), settings))
-        ]
+    known_by = programs
+    if file is not None and not (is_one_cpu() and memory_budget() is None):
+        with using([host_device()]), without_budget():
+            known_by = [trace_setting(generate, titled, key, setting) for setting in settings]
+    codes = [program.key.digest for program in known_by]
     study = Study(settings, grid is not None, list(estimators), several, [p.namings for p in programs], seed, level)
     true_values = study.read_truth(truth)
     run = _Run(programs, key, int(reps), file)
@@ -128,7 +128,7 @@ class _Run:
                 "truth": list(map(_written, truth.ravel().tolist())),
             },
             "code": codes,
-            "environment": environment(),
+            "environment": self.file and environment(),
         }
         if stored is not None:
             self._resume(stored)

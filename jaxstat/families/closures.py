@@ -1,0 +1,95 @@
+"""A key for a user's function and all that it reads, so that it is traced again only if something has changed."""
+
+import builtins
+import dis
+import sys
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstat.backend import is_traced
+
+_LIBRARIES = frozenset({"jax", "jaxstat", "math", "numpy"})
+_PURE_BUILTINS = (abs, dict, enumerate, float, int, len, list, max, min, pow, range, sum, tuple, zip)
+_IMPURE_NAMES = frozenset({"config", "fromfile", "genfromtxt", "load", "loadtxt", "memmap"})
+_MOST_VALUES, _MOST_BYTES = 500, 1 << 16
+"""Beyond these, reading takes as long as tracing."""
+
+
+class _Opaque(Exception):
+    """Something could change without the key showing it."""
+
+
+def content_key(value: Any) -> Hashable | None:
+    """None unless it is made of plain functions, numbers, small arrays, containers, and JAX, NumPy and `math`."""
+    try:
+        return _Reader().read(value)
+    except (_Opaque, RecursionError):
+        return None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.count = 0
+
+    def read(self, value: Any) -> Any:
+        kind, self.count = type(value), self.count + 1
+        if self.count > _MOST_VALUES or is_traced(value):
+            raise _Opaque
+        if kind in (type(None), bool, int, float, str) or isinstance(value, np.dtype):
+            return kind, repr(value)
+        if kind in (tuple, list) or (isinstance(value, tuple) and _is_library(kind)):
+            return kind, *map(self.read, value)
+        if kind is dict:
+            return kind, *map(self.read, value.items())
+        if kind is partial:
+            return kind, self.read((value.func, value.args, value.keywords))
+        if kind is jax.tree_util.PyTreeDef:
+            return kind, self.read(value.unflatten(range(value.num_leaves)))
+        if kind is np.ndarray or isinstance(value, (np.generic, jax.Array)):
+            if getattr(value.dtype, "kind", "") not in tuple("biuf") or value.nbytes > _MOST_BYTES:
+                raise _Opaque
+            return kind, value.shape, value.dtype, getattr(value, "weak_type", False), np.asarray(value).tobytes()
+        if _is_library(value):
+            return id(value), value.__name__
+        if kind is FunctionType and not value.__dict__:
+            return value.__code__, self.read(_read_by(value))
+        raise _Opaque
+
+
+def _is_library(value: Any) -> bool:
+    """One of their modules, or what one defines. What they make from a user's function is neither."""
+    name = getattr(value, "__name__", None)
+    if not isinstance(name, str) or name in _IMPURE_NAMES:
+        return False
+    home = name if isinstance(value, ModuleType) else str(getattr(value, "__module__", ""))
+    if home.partition(".")[0] not in _LIBRARIES or home.startswith("numpy.random"):
+        return any(value is function for function in _PURE_BUILTINS)
+    return isinstance(value, ModuleType) or getattr(sys.modules.get(home), name, None) is value
+
+
+def _read_by(function: FunctionType) -> list[Any]:
+    names, attributes = _names(function.__code__)
+    try:
+        values = [cell.cell_contents for cell in function.__closure__ or ()]
+        values += [function.__globals__[n] if n in function.__globals__ else getattr(builtins, n) for n in names]
+    except (ValueError, AttributeError) as error:  # A variable that is not set yet.
+        raise _Opaque from error
+    if attributes & _IMPURE_NAMES or ("random" in attributes and any(value is np for value in values)):
+        raise _Opaque
+    return [function.__defaults__, function.__kwdefaults__, *values]
+
+
+@lru_cache(maxsize=256)
+def _names(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that it reads, and all its names, with those of the functions inside it."""
+    steps, inner = list(dis.get_instructions(code)), [_names(c) for c in code.co_consts if isinstance(c, CodeType)]
+    if any(step.opname in ("IMPORT_NAME", "LOAD_BUILD_CLASS", "STORE_GLOBAL") for step in steps):
+        raise _Opaque
+    own = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    names = dict.fromkeys([*own, *(name for found, _ in inner for name in found)])
+    return tuple(names), frozenset(code.co_names).union(*(attributes for _, attributes in inner))
