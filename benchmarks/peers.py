@@ -14,14 +14,16 @@ def with_ones(X: np.ndarray) -> np.ndarray:
     return np.concatenate([np.ones((*X.shape[:-1], 1)), X], axis=-1)
 
 
-def statsmodels_fit(family: str, Z: np.ndarray, y: np.ndarray, start: Any = None) -> tuple[np.ndarray, np.ndarray]:
+def statsmodels_fit(
+    family: str, Z: np.ndarray, y: np.ndarray, start: Any = None, cov: str = "nonrobust"
+) -> tuple[np.ndarray, np.ndarray]:
     from statsmodels.discrete.discrete_model import Logit, Poisson
     from statsmodels.regression.linear_model import OLS
 
     if family == "gaussian":
-        fit = OLS(y, Z, hasconst=True).fit()
+        fit = OLS(y, Z, hasconst=True).fit(cov_type=cov)
     else:
-        fit = {"binomial": Logit, "poisson": Poisson}[family](y, Z, check_rank=False).fit(start, disp=0)
+        fit = {"binomial": Logit, "poisson": Poisson}[family](y, Z, check_rank=False).fit(start, disp=0, cov_type=cov)
     return fit.params, fit.bse
 
 
@@ -50,13 +52,13 @@ def on_all_cores(work: Callable[..., list], size: int, *arrays: Any) -> Call:
     return call
 
 
-def _members(indices: np.ndarray, family: str, Z: np.ndarray, Y: np.ndarray) -> list:
+def _members(indices: np.ndarray, family: str, cov: str, Z: np.ndarray, Y: np.ndarray) -> list:
     Z, Y = np.asarray(Z), np.asarray(Y)
-    return [statsmodels_fit(family, Z if Z.ndim == 2 else Z[i], Y[i]) for i in indices]
+    return [statsmodels_fit(family, Z if Z.ndim == 2 else Z[i], Y[i], cov=cov) for i in indices]
 
 
-def statsmodels_loop(family: str, X: np.ndarray, Y: np.ndarray) -> Call:
-    return on_all_cores(_members, len(Y), family, with_ones(X), Y)
+def statsmodels_loop(family: str, X: np.ndarray, Y: np.ndarray, cov: str = "nonrobust") -> Call:
+    return on_all_cores(_members, len(Y), family, cov, with_ones(X), Y)
 
 
 def _resamples(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, start: np.ndarray) -> list:
@@ -84,14 +86,14 @@ def statsmodels_simulation(n: int, beta: np.ndarray, reps: int) -> Call:
     return on_all_cores(_simulated, reps, n, beta)
 
 
-def _groups(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, labels: np.ndarray) -> list:
+def _groups(indices: np.ndarray, Z: np.ndarray, y: np.ndarray, labels: np.ndarray, cov: str) -> list:
     order = np.argsort(labels, kind="stable")
     rows = np.split(order, np.bincount(labels).cumsum())
-    return [statsmodels_fit("poisson", np.asarray(Z[rows[i]]), np.asarray(y[rows[i]])) for i in indices]
+    return [statsmodels_fit("poisson", np.asarray(Z[rows[i]]), np.asarray(y[rows[i]]), cov=cov) for i in indices]
 
 
-def statsmodels_groups(X: np.ndarray, y: np.ndarray, labels: np.ndarray) -> Call:
-    return on_all_cores(_groups, labels.max() + 1, with_ones(X), y, labels)
+def statsmodels_groups(X: np.ndarray, y: np.ndarray, labels: np.ndarray, cov: str = "nonrobust") -> Call:
+    return on_all_cores(_groups, labels.max() + 1, with_ones(X), y, labels, cov)
 
 
 def statsmodels_formula(formula: str, frame: Any) -> Call:

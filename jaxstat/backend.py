@@ -112,6 +112,8 @@ def join(batches: Sequence[T], axis: int = 0) -> T:
 def choose(mask: Array, if_true: T, if_false: T) -> T:
     """Pick whole members from two pytrees whose leaves lead with the member axis."""
     xp = namespace(mask)
+    if xp is np and mask.shape == (1,):
+        return if_true if mask[0] else if_false
     return jax.tree.map(
         lambda a, b: xp.where(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b), if_true, if_false
     )

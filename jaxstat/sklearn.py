@@ -5,12 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxstat.data.arrays import COPY_MAX_BYTES
 from jaxstat.data.limits import check_design_size
+from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.regression import glm, lm, quantreg
@@ -28,13 +29,15 @@ __all__ = [
 
 
 class _Estimator(BaseEstimator):
-    def _training(self, X: Any, y: Any, **checks: Any) -> tuple[pd.DataFrame, np.ndarray]:
-        """As a frame, which names the coefficients and compiles nothing for a new shape."""
+    def _training(self, X: Any, y: Any, **checks: Any) -> tuple[Any, np.ndarray]:
+        """As a frame, which names the coefficients and compiles nothing for a new shape; nor does a tall array."""
         X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2, accept_sparse="csr", **checks)
+        if isinstance(X, np.ndarray) and X.size > TALL_ELEMENTS and not hasattr(self, "feature_names_in_"):
+            return X.copy("K") if X.nbytes > COPY_MAX_BYTES else X, y
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(X.shape[1])])
         return pd.DataFrame(_dense(X), columns=names, copy=False), y
 
-    def _labelled(self, X: Any, y: Any) -> tuple[pd.DataFrame, np.ndarray]:
+    def _labelled(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = self._training(X, y)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -74,7 +77,7 @@ def _weights(sample_weight: Any) -> Any:
 
 
 class _Regressor(RegressorMixin, _Estimator):
-    def _model(self, X: pd.DataFrame, y: np.ndarray, weights: Any) -> Any:
+    def _model(self, X: Any, y: np.ndarray, weights: Any) -> Any:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -94,7 +97,7 @@ class LinearRegression(_Regressor):
     def __init__(self, *, fit_intercept: bool = True, cov: str = "observed") -> None:
         self.fit_intercept, self.cov = fit_intercept, cov
 
-    def _model(self, X: pd.DataFrame, y: np.ndarray, weights: Any) -> Any:
+    def _model(self, X: Any, y: np.ndarray, weights: Any) -> Any:
         return lm(X, y, intercept=self.fit_intercept, cov=self.cov, weights=weights)
 
 
@@ -104,7 +107,7 @@ class QuantileRegressor(_Regressor):
     def __init__(self, *, quantile: float = 0.5, fit_intercept: bool = True) -> None:
         self.quantile, self.fit_intercept = quantile, fit_intercept
 
-    def _model(self, X: pd.DataFrame, y: np.ndarray, weights: Any) -> Any:
+    def _model(self, X: Any, y: np.ndarray, weights: Any) -> Any:
         return quantreg(X, y, quantile=float(self.quantile), intercept=self.fit_intercept, weights=weights)
 
 
@@ -124,7 +127,7 @@ class GLMRegressor(_Regressor):
         self.family, self.link, self.ridge, self.theta = family, link, ridge, theta
         self.fit_intercept, self.cov = fit_intercept, cov
 
-    def _model(self, X: pd.DataFrame, y: np.ndarray, weights: Any) -> Any:
+    def _model(self, X: Any, y: np.ndarray, weights: Any) -> Any:
         options = self.get_params(deep=False)
         return glm(X, y, intercept=options.pop("fit_intercept"), weights=weights, **options)
 
@@ -173,7 +176,8 @@ class LogisticRegression(ClassifierMixin, _Estimator):
         return self._rows(X) @ self.coef_[0] + self.intercept_[0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return expit(self.decision_function(X)[:, None] * np.array([-1, 1]))
+        eta = self.decision_function(X)
+        return np.stack([self.fit_._family.mean_value(side) for side in (-eta, eta)], 1)
 
     def predict(self, X: Any) -> np.ndarray:
         second = self.decision_function(X) > 0

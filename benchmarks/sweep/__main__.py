@@ -10,6 +10,7 @@ import numpy as np
 
 import benchmarks.sweep.many
 import benchmarks.sweep.multivariate
+import benchmarks.sweep.plots
 import benchmarks.sweep.regression  # noqa: F401
 from benchmarks.harness import duration, measure
 from benchmarks.sweep.cases import CASES, Data

@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxstat as js
 from benchmarks import peers
+from benchmarks.simulation import logit_generator
 from benchmarks.sweep.cases import beside, case
 from benchmarks.workloads import answer, compiled, glm
 
@@ -50,6 +51,44 @@ def batch_lm(d):
 def groups(d):
     y = d.response("poisson")
     return beside(partial(glm, "poisson", d.X, y, by=d.codes), statsmodels=peers.statsmodels_groups(d.X, y, d.codes))
+
+
+@case(**SHAPES)
+def batch_robust(d):
+    Y = d.response("poisson", members(d))
+    return beside(
+        partial(glm, "poisson", d.X, Y, cov="HC0"), statsmodels=peers.statsmodels_loop("poisson", d.X, Y, "HC0")
+    )
+
+
+@case(small=(2300, 3, 20), factor=(91_000, 3, 900))
+def groups_robust(d):
+    y = d.response("poisson")
+    return beside(
+        partial(glm, "poisson", d.X, y, by=d.codes, cov="HC0"),
+        statsmodels=peers.statsmodels_groups(d.X, y, d.codes, "HC0"),
+    )
+
+
+@case(**SHAPES)
+def batch_table(d):
+    Y = d.response("poisson", members(d))
+
+    def ours():
+        fit = js.glm(d.X, Y, family="poisson")
+        return fit.aic is not None and fit.table().coef.to_numpy()
+
+    peer = peers.statsmodels_loop("poisson", d.X, Y)
+    return beside(ours, statsmodels=lambda: peer()[0])
+
+
+@case("small", tall=(41_000, 14))
+def batch_quantreg(d):
+    y, method = d.response("gaussian"), "br" if d.n < 1000 else "fn"
+    count = 199 if d.n < 1000 else 9
+    code = f"sapply(1:{count} / {count + 1} + 1e-6, function(q) rq.fit(cbind(1, X), y, q, '{method}')$coefficients)"
+    quantiles = np.arange(1, count + 1) / (count + 1) + 1e-6
+    return beside(lambda: js.quantreg(d.X, y, quantile=quantiles).coef, R=peers.in_r(code, d.X, y, ("quantreg",)))
 
 
 @case("small", "tall", "wide")
@@ -114,6 +153,39 @@ def wild_bootstrap(d):
         return _spread(signs @ (solver * (y - d.Z @ (solver @ y))).T)
 
     return beside(lambda: js.bootstrap(js.lm(d.X, y), reps, seed=0, kind="wild").se.mean(), 0.1, NumPy=peer)
+
+
+@case(**SHAPES)
+def residual_bootstrap(d):
+    y, reps = d.response("gaussian"), 10 * members(d)
+
+    def peer():
+        solver = np.linalg.pinv(d.Z)
+        return _spread(np.random.default_rng(0).choice(y - d.Z @ (solver @ y), (reps, d.n)) @ solver.T)
+
+    return beside(lambda: js.bootstrap(js.lm(d.X, y), reps, seed=0, kind="residual").se.mean(), 0.1, NumPy=peer)
+
+
+@case(**SHAPES)
+def parametric_bootstrap(d):
+    fit, reps = js.glm(d.X, d.response("poisson"), family="poisson"), 2 * members(d)
+    peer = peers.statsmodels_loop("poisson", d.X, d.rng.poisson(fit.fitted, (reps, d.n)))
+    return beside(
+        lambda: js.bootstrap(fit, reps, seed=0, kind="parametric").se.mean(),
+        0.1,
+        statsmodels=lambda: _spread(peer()[0]),
+    )
+
+
+@case(small=(230, 4), tall=(9000, 14))
+def simulate(d):
+    generate, reps = logit_generator(d.n, d.p), 4 * members(d)
+    peer = peers.statsmodels_simulation(d.n, np.r_[-0.3, np.linspace(-0.5, 0.5, d.p)], reps)
+    return beside(
+        lambda: _spread(js.simulate(generate, lambda data: js.glm(*data, family="binomial"), reps, seed=0).coef),
+        0.1,
+        statsmodels=lambda: _spread(peer()[0]),
+    )
 
 
 @case(**SHAPES)

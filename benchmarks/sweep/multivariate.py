@@ -4,12 +4,14 @@ from functools import partial
 
 import jax
 import numpy as np
+from scipy import special, stats
 from scipy.cluster.hierarchy import linkage
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 
 import jaxstat as js
+from benchmarks import peers
 from benchmarks.sweep.cases import beside, case
 from benchmarks.workloads import compiled
 
@@ -34,6 +36,41 @@ def jit_pca(d):
     )
 
 
+@case("small", tall=(41_000, 14), wide=(2900, 170))
+def pca_bootstrap(d):
+    reps = 700 if d.n < 1000 else 100
+
+    def peer():
+        rng = np.random.default_rng(0)
+        resamples = (d.X.take(rng.integers(d.n, size=d.n), 0) for _ in range(reps))
+        return np.mean([np.linalg.eigh(np.cov(rows.T))[0] for rows in resamples], 0)
+
+    return beside(lambda: js.bootstrap(js.pca(d.X), reps, seed=0).variances.mean(0), 0.1, NumPy=peer)
+
+
+@case(*ARRAYS)
+def equicorrelation(d):
+    def peer():
+        r, p = np.corrcoef(d.X.T), d.p
+        by_row = (r.sum(1) - 1) / (p - 1)
+        gap = (1 - by_row.mean()) ** 2
+        gamma = (p - 1) ** 2 * (1 - gap) / (p - (p - 2) * gap)
+        stat = (d.n - 1) / gap * (p * (p - 1) / 2 * r[np.triu_indices(p, 1)].var() - gamma * p * by_row.var())
+        return stat, stats.chi2.sf(stat, (p + 1) * (p - 2) / 2)
+
+    return beside(lambda: js.equicorrelation_test(d.X)[::2], NumPy=peer)
+
+
+@case("small", "tall")
+def bayes_rule(d):
+    means, cov = d.X[:3], np.cov(d.X.T)
+    rule = js.bayes_rule([partial(jax.scipy.stats.multivariate_normal.logpdf, mean=mean, cov=cov) for mean in means])
+    classes = [stats.multivariate_normal(mean, cov) for mean in means]
+    return beside(
+        partial(rule.posterior, d.X), SciPy=lambda: special.softmax([one.logpdf(d.X) for one in classes], axis=0)
+    )
+
+
 def _classify(d, ours, model):
     X = d.X + 0.3 * d.codes[:, None] / d.p**0.5
     return beside(lambda: ours(X, d.codes).posterior(X), 0.05, sklearn=lambda: model.fit(X, d.codes).predict_proba(X))
@@ -47,6 +84,16 @@ def lda(d):
 @case(*ARRAYS)
 def qda(d):
     return _classify(d, js.qda, QuadraticDiscriminantAnalysis())
+
+
+@case("tall", "wide")
+def lda_left_out(d):
+    X = d.X + 0.3 * d.codes[:, None] / d.p**0.5
+    return beside(
+        lambda: js.lda(X, d.codes).error_rate("loo"),
+        0.02,
+        R=peers.in_r("mean(lda(X, y, CV = TRUE)$class != y)", X, d.codes, ("MASS",)),
+    )
 
 
 @case("small", "tall")

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy import special
+from scipy import special, stats
 from sklearn import linear_model
+from sklearn.metrics import confusion_matrix
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
@@ -16,6 +17,7 @@ import jaxstat as js
 from benchmarks import peers
 from benchmarks.sweep.cases import beside, case
 from benchmarks.workloads import answer, glm
+from jaxstat.sklearn import LogisticRegression
 
 ARRAYS = ("small", "tall", "wide")
 FRAMES = (*ARRAYS, "factor")
@@ -243,6 +245,34 @@ def delta(d):
     return beside(
         lambda: fit.delta(lambda b: b[1] / b[2]).se,
         statsmodels=lambda: other._get_wald_nonlinear(lambda b: b[1:2] / b[2:3]).se_vectorized(),
+    )
+
+
+@case("small", "wide")
+def region(d):
+    y = d.response("gaussian")
+    fit, other = js.lm(d.X, y), ols(y, d.Z)
+
+    def peer():
+        critical = stats.f.ppf(0.95, d.p + 1, other.df_resid)
+        return np.sqrt((d.p + 1) * critical * np.linalg.eigh(other.cov_params())[0])
+
+    return beside(lambda: fit.region().half_axes, statsmodels=peer)
+
+
+@case(*ARRAYS)
+def sklearn_logistic(d):
+    y, ours = d.response("binomial"), LogisticRegression()
+    other = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    return beside(lambda: ours.fit(d.X, y).predict_proba(d.X), sklearn=lambda: other.fit(d.X, y).predict_proba(d.X))
+
+
+@case(*ARRAYS)
+def classifier(d):
+    y, model = d.response("binomial"), linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    return beside(
+        lambda: js.classifier(js.glm(d.X, y, family="binomial")).confusion(),
+        sklearn=lambda: confusion_matrix(y, model.fit(d.X, y).predict(d.X)),
     )
 
 

@@ -41,6 +41,24 @@ class Groups:
     def rows(self, i: int) -> np.ndarray:
         return self.order[self.bounds[i] : self.bounds[i + 1]]
 
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def batches(self) -> list[tuple[np.ndarray, int | None]]:
+        """The groups of each padded length, and then each that is to go alone."""
+        distinct, which = np.unique(self.sizes, return_inverse=True)
+        lengths = np.array([padded_length(max(int(size), 16), 2) for size in distinct])[which]
+        alone = self.sizes >= _ALONE_FROM
+        alike = [(np.flatnonzero((lengths == length) & ~alone), int(length)) for length in np.unique(lengths[~alone])]
+        return [*alike, *((position, None) for position in np.flatnonzero(alone)[:, None])]
+
+    def stacked(self, problem: Problem, positions: np.ndarray, length: int) -> Problem:
+        """Some groups as a batch. The rows that fill each out count as missing."""
+        sizes = self.sizes[positions, None]
+        part = problem.rows(self.order[self.bounds[positions, None] + np.minimum(np.arange(length), sizes - 1)])
+        return part._replace(y=np.where(np.arange(length) < sizes, part.y, np.nan))
+
     def subset(self, index: Array) -> tuple[np.ndarray, "Groups | None"]:
         """The rows of one group, or of several with their grouping."""
         if np.ndim(index) == 0:
@@ -54,28 +72,20 @@ class Groups:
 
 
 def fit_groups(settings: Settings, problem: Problem, groups: Groups) -> Solution:
-    sizes = np.diff(groups.bounds)
-    results = Results(settings, len(sizes), problem.X.shape[1] + settings.intercept)
-    distinct, which = np.unique(sizes, return_inverse=True)
-    lengths = np.array([padded_length(max(int(size), 16), 2) for size in distinct])[which]
-    alone = sizes >= _ALONE_FROM
+    results = Results(settings, len(groups.labels), problem.X.shape[1] + settings.intercept)
 
-    def fit(positions: np.ndarray) -> None:
-        if alone[positions[0]]:
+    def fit(batch: tuple[np.ndarray, int | None]) -> None:
+        positions, length = batch
+        if length is None:
             results.store(positions, fit_single(settings, problem.rows(groups.rows(positions[0])), False))
             return
-        length = int(lengths[positions[0]])
 
         def load(index: Array) -> Problem:
-            at = positions[index, None]
-            within = np.minimum(np.arange(length), sizes[at] - 1)
-            part = problem.rows(groups.order[groups.bounds[at] + within])
-            return part._replace(y=np.where(np.arange(length) < sizes[at], part.y, np.nan))
+            return groups.stacked(problem, positions[index], length)
 
         part = fit_batch(settings, Members(len(positions), load, compiled=len(positions) * length >= _COMPILE_FROM))
-        padding = length - sizes[positions]
+        padding = length - groups.sizes[positions]
         results.store(positions, part._replace(n_missing=np.maximum(part.n_missing - padding, 0)))
 
-    batches = [np.flatnonzero((lengths == length) & ~alone) for length in np.unique(lengths[~alone])]
-    run_blocks(fit, batches + list(np.flatnonzero(alone)[:, None]), "fitting groups", parallel=False)
+    run_blocks(fit, groups.batches(), "fitting groups", parallel=False)
     return results.solution

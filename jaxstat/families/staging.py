@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_64_bit, is_traced
+from jaxstat.backend import Array, allowing, is_64_bit, is_traced, run_compiled
 from jaxstat.errors import DataError
 from jaxstat.families.closures import content_key
 from jaxstat.families.fingerprints import fingerprint
+from jaxstat.families.programs import Code, lift_numbers
 
 
 class Staged:
@@ -51,12 +52,26 @@ class Staged:
     def __call__(self, captured: Sequence[Array], *arguments: Any) -> Array:
         return jax.core.eval_jaxpr(self.jaxpr, *self.bind(captured, *arguments))[0]
 
+    def on_host(self, apply: Callable[[Callable[[Array], Array], Array], Array], values: np.ndarray) -> np.ndarray:
+        """`apply(function, values)`, compiled, for a function of one array that closes over no tracer."""
+        with allowing(values.dtype):
+            code, numbers = _lifted(self.jaxpr)
+        return run_compiled(_apply_code, (apply, code), values, self.constants, numbers, dtype=values.dtype)
+
     def bind(self, captured: Sequence[Array], *arguments: Any) -> list[Any]:
         """The program's inputs: its constants as one list, and then each argument."""
         values = iter(captured)
         constants = [next(values) if constant is None else constant for constant in self.constants]
         leaves = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
         return [constants, *(jnp.asarray(a, var.aval.dtype) for a, var in leaves)]
+
+
+_lifted = lru_cache(maxsize=128)(lift_numbers)
+
+
+def _apply_code(static: tuple[Callable[..., Array], Code], values: Array, constants: list, numbers: list) -> Array:
+    apply, code = static
+    return apply(lambda argument: code(constants, numbers, argument)[0], values)
 
 
 def _restage(stored: bytes) -> Staged:

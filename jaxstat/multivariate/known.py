@@ -1,17 +1,21 @@
 """Rules from known densities and from a binomial GLM, and the least error that two normal classes allow."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace, special
+from jaxstat.backend import Array, is_traced, join, namespace, special
 from jaxstat.data.variables import read_moments, read_table
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.linalg import balanced_root, vecmat
+from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
+from jaxstat.families.staging import Staged, stage
 from jaxstat.models.options import read_dtype, read_precision
 from jaxstat.multivariate.rules import Rule, TrainedRule, check_order, decide, normalise, read_costs, read_priors
 from jaxstat.resampling.validation import cross_validate
@@ -124,8 +128,9 @@ def _count(function: Callable[[Any], Any], argument: Array) -> tuple[int, Array]
 
 
 def _log_density(function: Callable[[Any], Any], rows: Array) -> Array:
+    row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
     try:
-        values: Array = jax.vmap(lambda row: jnp.reshape(function(row), ()))(rows)
+        program, captured = stage("a log-density", partial(_as_scalar, function), row)
     except (TypeError, ValueError, IndexError):
         # It takes all the rows at once, or cannot be traced.
         # With more rows than columns, a value for each row cannot be taken for one for each column.
@@ -133,9 +138,32 @@ def _log_density(function: Callable[[Any], Any], rows: Array) -> Array:
         padded = rows if n > p else xp.concatenate([rows, xp.repeat(rows[:1], p + 1 - n, 0)])
         size, values = _count(function, padded)
         values = values.reshape(-1)[:n] if size == len(padded) else xp.array([function(row) for row in rows])
+    else:
+        values = (
+            _for_each(partial(program, captured), rows) if captured or is_traced(rows) else _in_blocks(program, rows)
+        )
     if np.size(values) != len(rows):
         raise DataError(f"a log-density must give one number a row, but gives {np.size(values)} for {len(rows)} rows")
     return values if is_traced(values) else np.asarray(values, rows.dtype)
+
+
+def _as_scalar(function: Callable[[Any], Any], row: Array) -> Array:
+    return jnp.reshape(function(row), ())
+
+
+def _for_each(function: Callable[[Array], Array], rows: Array) -> Array:
+    return jax.vmap(function)(rows)
+
+
+def _in_blocks(program: Staged, rows: np.ndarray) -> np.ndarray:
+    """Of two lengths only, so that other rows compile nothing."""
+    n, p = rows.shape
+    length = 256 if n <= 1024 else max(floor_power(block_elements() // p), 256)
+
+    def of_block(at: slice) -> np.ndarray:
+        return program.on_host(_for_each, np.resize(rows[at], (length, p)))[: at.stop - at.start]
+
+    return join(run_blocks(of_block, spans(n, length), "evaluating"))
 
 
 class Classifier(_Plain, TrainedRule):

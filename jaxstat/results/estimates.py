@@ -20,7 +20,7 @@ from jaxstat.inference.sandwich import Tally, meat, tally
 from jaxstat.results.base import HOST, TRACED, computed, derived
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import one_member_axis
-from jaxstat.results.scores import row_influence, row_scores
+from jaxstat.results.scores import is_well_conditioned, row_influence, row_scores
 
 
 class FitEstimates(FitMembers):
@@ -109,17 +109,21 @@ class FitEstimates(FitMembers):
         def of_part(fit: FitEstimates) -> tuple[Array, Array]:
             data, kind, root = fit._unchecked_data, str(fit._static.sandwich), fit._covariance_root
             count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
-            # Clusters are fewer than rows, and so cheaper to whiten.
-            later = count is not None and root.shape[-2] == len(fit.names)
+            # Sums are cheaper to whiten than rows. Those of products then lose twice the digits.
+            later = fit._place != TRACED and root.shape[-2] == len(fit.names) and kind in ("HC0", "HC1")
+            later = later and (count is not None or is_well_conditioned(root))
 
             def of_rows(rows: Problem, _: slice) -> Tally:
                 scores = row_scores(fit, rows, None if later else root, kind in ("HC2", "HC3"))[0]
                 return tally(kind, scores, rows.cluster, rows.copies, count)
 
             total = fit._sum_over_rows(of_rows, 2 * (count or 0))
-            return meat(kind, total._replace(products=root.mT @ total.products) if later else total, fit.rank)
+            if later:
+                half = root.mT @ total.products
+                total = total._replace(products=half @ root if count is None else half)
+            return meat(kind, total, fit.rank)
 
-        return self._by_parts(of_part)
+        return self._by_parts(of_part, self._held_data.cluster is None)
 
     @computed
     def influence(self) -> Array:

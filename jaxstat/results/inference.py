@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, allowing, is_traced, namespace, run_compiled
+from jaxstat.backend import Array, allowing, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
 from jaxstat.engine.linalg import trusted_root
 from jaxstat.errors import DataError, is_whole
-from jaxstat.families.staging import Staged, stage
+from jaxstat.families.staging import stage
 from jaxstat.inference.estimate import Estimate, Test
 from jaxstat.inference.hypotheses import parse_rows
 from jaxstat.results.base import TRACED, Result, computed, derived
@@ -127,9 +127,9 @@ class Inference(Result):
 
         def at(point: Array) -> tuple[Array, Array]:
             if xp is np and not captured:
-                both = run_compiled(_with_jacobian, program, point, (), dtype=dtype)
+                both = program.on_host(_with_jacobian, point)
             else:
-                both = _with_jacobian(program, point, captured)
+                both = _with_jacobian(partial(program, captured), point)
             return both[..., 1:], both[..., 0]
 
         jacobian, value = at(estimate.value)
@@ -204,9 +204,9 @@ def _flat(function: Callable[[Any], Any], layout: Any, coef: Array) -> Array:
     return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(coef.dtype)
 
 
-def _with_jacobian(program: Staged, point: Array, captured: Any) -> Array:
+def _with_jacobian(function: Callable[[Array], Array], point: Array) -> Array:
     def of_member(coef: Array) -> Array:
-        jacobian, value = jax.jacfwd(lambda coef: (program(captured, coef),) * 2, has_aux=True)(coef)
+        jacobian, value = jax.jacfwd(lambda coef: (function(coef),) * 2, has_aux=True)(coef)
         return jnp.column_stack([value, jacobian])
 
     return jnp.vectorize(of_member, signature="(p)->(m,k)")(point)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, every, is_traced, namespace
+from jaxstat.backend import Array, every, is_traced, join, namespace, take
 from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
@@ -155,19 +155,34 @@ class FitMembers(ModelFit):
             raise KeyError(f"the fit has no member labelled {label!r}; the first are {list(positions)[:5]}")
         return self[positions[label]]
 
-    def _by_parts(self, function: Callable[[Self], Any]) -> Any:
-        """`function` of the whole, a group or a block of members at a time: it needs `n * p` numbers each."""
-        n, q = self._data.X.shape[-2:]
+    def _by_parts(self, function: Callable[[Self], Any], stack_groups: bool = False) -> Any:
+        """`function` of the whole, a group or a block of members at a time: it needs `n * p` numbers each.
+
+        With `stack_groups`, it may be given several groups as a batch whose rows are padded with missing ones.
+        """
+        (n, q), groups = self._data.X.shape[-2:], self._static.groups
         if self._place == TRACED or self._solution.status.ndim == 0:
             return function(self)
         checked = type(self)(self._static._replace(seal=UNSEALED), self._arrays)
-        if self._static.groups is not None:
-            parts = run_blocks(lambda i: function(checked[i]), range(len(self)), "evaluating", parallel=False)
-            return jax.tree.map(lambda *values: np.stack(values), *parts)
-        blocks = spans(len(self), 8 * block_elements() // (n * (q + 4)))
-        return jax.tree.map(
-            lambda *values: np.concatenate(values), *run_blocks(lambda at: function(checked[at]), blocks, "evaluating")
-        )
+
+        def blocks(count: int, length: int) -> list[slice]:
+            return spans(count, 8 * block_elements() // (length * (q + 4)))
+
+        if groups is None:
+            return join(run_blocks(lambda at: function(checked[at]), blocks(len(self), n), "evaluating"))
+
+        def of_groups(part: tuple[np.ndarray, int | None]) -> Any:
+            positions, length = part
+            if length is None:
+                return jax.tree.map(lambda value: np.asarray(value)[None], function(checked[positions[0]]))
+            model = checked._static._replace(groups=None, origin=None, constants=None)
+            data = groups.stacked(self._unchecked_data, positions, length)
+            return function(self._of(model, take(self._solution, positions), data))
+
+        batches = groups.batches() if stack_groups else [(position, None) for position in np.arange(len(self))[:, None]]
+        parts = [(some[at], length) for some, length in batches for at in blocks(len(some), length or n)]
+        found = join(run_blocks(of_groups, parts, "evaluating", parallel=stack_groups))
+        return take(found, np.argsort(np.concatenate([positions for positions, _ in parts])))
 
     @cached_property
     def _line(self) -> tuple[RowFamily, float, np.ndarray] | None:

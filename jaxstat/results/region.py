@@ -11,7 +11,7 @@ from jaxstat.engine.linalg import orient, singular, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.inference.estimate import whiten
-from jaxstat.results.base import Result, computed, derived
+from jaxstat.results.base import HOST, Result, computed, derived
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, member_index, number
 
 
@@ -42,7 +42,9 @@ class Region(Result):
     @derived
     def half_axes(self) -> Array:
         """Longest first."""
-        return withhold(self._axes[0], self._arrays[3][..., None])
+        return withhold(
+            np.linalg.svdvals(self._from_ball) if self._place == HOST else self._axes[0], self._arrays[3][..., None]
+        )
 
     @derived
     def directions(self) -> Array:

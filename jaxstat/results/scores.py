@@ -60,7 +60,7 @@ def row_influence(fit: FitMembers) -> Array:
     lost = (~fit.estimated | (solution.root == 0).all((-2, -1))[..., None])[..., None]
     # Nearly collinear columns would cost a product with the inverse information twice the digits of two with its root.
     steps = [root, recentre(root[..., :p, :].mT, back)]
-    steps = [root @ steps[1]] if xp is np and root.ndim == 2 and _is_well_conditioned(root) else steps
+    steps = [root @ steps[1]] if xp is np and root.ndim == 2 and is_well_conditioned(root) else steps
 
     def of_rows(at: slice) -> Array:
         scores, complete = row_scores(fit, data.rows(at), steps[0])
@@ -75,9 +75,9 @@ def row_influence(fit: FitMembers) -> Array:
     return join(run_blocks(of_rows, [slice(None)] if settings.firth else fit._row_blocks(), "evaluating"), -1).mT
 
 
-def _is_well_conditioned(root: np.ndarray) -> bool:
+def is_well_conditioned(root: np.ndarray) -> bool:
     """Of a triangular root: no coefficient's variance is much more than it would be if the later ones were known."""
-    return every(np.vecdot(root, root) <= 1e4 * root.diagonal() ** 2)
+    return every(np.vecdot(root, root) <= 1e3 * root.diagonal(0, -2, -1) ** 2)
 
 
 @partial(jax.jit, static_argnums=0)

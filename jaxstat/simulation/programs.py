@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, is_traced
@@ -13,24 +12,13 @@ from jaxstat.engine.devices import devices, kernel_elements, run_members
 from jaxstat.engine.memory import floor_power
 from jaxstat.errors import DataError
 from jaxstat.families.fingerprints import Fingerprint, fingerprint
+from jaxstat.families.programs import Code, lift_numbers
 from jaxstat.simulation.outcomes import Naming, Outcome, read_outcome
-
-
-class Code:
-    """A program without its constants. Equal ones share their compilation."""
-
-    def __init__(self, jaxpr: Any, structure: Any) -> None:
-        self.jaxpr, self.structure, self.key = jaxpr, structure, fingerprint(jaxpr)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key.digest)
 
 
 class Program(NamedTuple):
     code: Code
+    structure: Any
     constants: list[Array]
     values: list[np.ndarray]
     """The numbers that the program takes after its key."""
@@ -38,7 +26,7 @@ class Program(NamedTuple):
 
     @property
     def shapes(self) -> list[Outcome]:
-        return self.code.structure.unflatten(var.aval for var in self.code.jaxpr.outvars)
+        return self.structure.unflatten(var.aval for var in self.code.jaxpr.outvars)
 
     @property
     def key(self) -> Fingerprint:
@@ -62,15 +50,24 @@ class Program(NamedTuple):
 
         dtype = jax.dtypes.canonicalize_dtype(float)
         run_members(
-            _replicates_kernel, self.code, (words, self.constants, self.values), load, store, blocks, dtype, label
+            _replicates_kernel,
+            (self.code, self.structure),
+            (words, self.constants, self.values),
+            load,
+            store,
+            blocks,
+            dtype,
+            label,
         )
 
 
-def _replicates_kernel(code: Code, index: Array, seed: Array, constants: list[Array], values: list[Array]) -> Any:
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+def _replicates_kernel(
+    static: tuple[Code, Any], index: Array, seed: Array, constants: list[Array], values: list[Array]
+) -> Any:
+    (code, structure), key = static, jax.random.wrap_key_data(seed, impl="threefry2x32")
 
     def one(i: Array) -> Any:
-        return code.structure.unflatten(jax.core.eval_jaxpr(code.jaxpr, constants, jax.random.fold_in(key, i), *values))
+        return structure.unflatten(code(constants, values, jax.random.fold_in(key, i)))
 
     return jax.vmap(one)(index)
 
@@ -107,21 +104,8 @@ def trace_setting(
         )
     held = zip(traced.consts, traced.jaxpr.constvars, strict=True)
     constants = [a if isinstance(a, jax.Array) else np.asarray(a, var.aval.dtype) for a, var in held]
-    jaxpr, values = _with_numbers_as_arguments(traced.jaxpr)
-    return Program(Code(jaxpr, jax.tree.structure(shape)), constants, values, tuple(namings))
-
-
-def _with_numbers_as_arguments(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
-    """Settings that differ only in real numbers then have one program, and share its compilation."""
-
-    def is_number(var: Any) -> bool:
-        return hasattr(var, "val") and jnp.issubdtype(var.aval.dtype, jnp.floating)
-
-    values = [np.asarray(var.val, var.aval.dtype) for eqn in jaxpr.eqns for var in eqn.invars if is_number(var)]
-    arguments = jax.make_jaxpr(lambda *_: ())(*values).jaxpr.invars
-    unused = iter(arguments)
-    eqns = [eqn.replace(invars=[next(unused) if is_number(var) else var for var in eqn.invars]) for eqn in jaxpr.eqns]
-    return jaxpr.replace(invars=[*jaxpr.invars, *arguments], eqns=eqns), values
+    code, values = lift_numbers(traced.jaxpr)
+    return Program(code, jax.tree.structure(shape), constants, values, tuple(namings))
 
 
 def _reads(jaxpr: Any, variable: Any) -> bool:
