@@ -55,7 +55,7 @@ class Stacked(NamedTuple):
         return namespace(slope).einsum("...pn,...n->...p", self.columns, slope)
 
     def information(self, curvature: Array) -> Array:
-        if namespace(self.columns, curvature) is np or is_long(curvature):
+        if namespace(self.columns, curvature) is np or is_long(curvature) or self.columns.shape[-2] >= 2 * WIDE_FROM:
             return weighted_products(self.columns, curvature)
         return lax.dot_general(self.columns * curvature[:, None], self.columns, (((2,), (2,)), ((0,), (0,))))
 

@@ -74,7 +74,16 @@ def weighted_products(columns: Array, weight: Array) -> Array:
     if namespace(columns, weight) is np and columns.shape[-2] > 8 and weight.min(initial=0) >= 0:
         scaled = columns * np.sqrt(weight)[..., None, :]
         return long_product(scaled, scaled)
-    return long_product(columns * weight[..., None, :], columns)
+    return symmetric_product(columns * weight[..., None, :], columns)
+
+
+def symmetric_product(first: Array, second: Array) -> Array:
+    """`long_product`, where that is symmetric. XLA does not know it, so a wide one's lower corner is copied."""
+    half = first.shape[-2] // 2
+    if half < 64 or namespace(first, second) is np:
+        return long_product(first, second)
+    top, corner = long_product(first[..., :half, :], second), long_product(first[..., half:, :], second[..., half:, :])
+    return jnp.concatenate([top, jnp.concatenate([top[..., half:].mT, corner], -1)], -2)
 
 
 def inverse_root(matrix: Array) -> Array:

@@ -9,7 +9,7 @@ from jaxstat.backend import Array, allowing, every, fetch, is_traced, join, name
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.designs import NEAR_ORIGIN
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, run_members
-from jaxstat.engine.linalg import long_product
+from jaxstat.engine.linalg import is_long, long_product, symmetric_product
 from jaxstat.engine.memory import block_elements, core_count, floor_power
 from jaxstat.engine.narrow import less_typical_row
 
@@ -61,13 +61,13 @@ def _scatter_kernel(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]
         X = X if xp is np and codes.min() >= 0 else xp.where(codes[..., None] >= 0, X, 0)
     count = member.sum(-1)
     share = member / xp.maximum(count, 1)[..., None]
-    mean = long_product(share, X.mT)
+    mean = (share[0] @ X)[..., None, :] if codes is None and not is_long(share) else long_product(share, X.mT)
     centred = X - (mean if codes is None else member.mT @ mean)
     if pooled or codes is None:
-        products = long_product(centred.mT, centred.mT)[..., None, :, :]
+        products = symmetric_product(centred.mT, centred.mT)[..., None, :, :]
     else:
         products = xp.stack(
-            [long_product(centred.mT * member[..., k, None, :], centred.mT) for k in range(classes)], axis=-3
+            [symmetric_product(centred.mT * member[..., k, None, :], centred.mT) for k in range(classes)], axis=-3
         )
     mean = mean if origin is None else (mean + origin[..., None, :]).astype(dtype)
     return Scatter(xp.broadcast_to(count, mean.shape[:-1]), mean, products)

@@ -24,7 +24,7 @@ def _fit(settings: Settings, problem: Problem) -> Solution:
     if settings.firth:
         solution = unfitted(settings, size or 1, p, jnp)
     elif size is None:
-        streamed = n * q > TALL_ELEMENTS and devices()[0].platform == "cpu"
+        streamed = (n * q > TALL_ELEMENTS or n > 1 << 16) and devices()[0].platform == "cpu"
         solution = fit_tall(settings, problem) if streamed else fit_stacked(settings, problem, 1)
     else:
         own, common = problem.split()
