@@ -47,7 +47,7 @@ from jaxstat.selection.subsets import Subsets, best_subsets
 from jaxstat.simulation.result import Simulation
 from jaxstat.simulation.simulate import simulate
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 __all__ = [
     "LDA",

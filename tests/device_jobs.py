@@ -76,11 +76,16 @@ elif int(count) > 1:
     last = js.lm(X, jax.device_put(Y, jax.devices()[3]))
     extra["stayed"] = isinstance(spread._arrays[1].X, jax.Array) and spread._arrays[1].X.sharding.num_devices == 4
     extra["homes"] = {device.id for array in (last.coef, last[2].r2, last.confint()) for device in array.devices()}
+    committed = jax.device_put((X, Y[0]), jax.devices()[2])
+    extra["firth"] = table(js.glm(*committed, family="poisson", firth=True, dtype="float32"))
+    extra["aliased"] = table(js.lm(committed[0][:, [0, 1, 0]], committed[1]))
     extra["spread"], extra["last"] = table(spread), table(last)
     extra["traced"] = np.asarray(jax.jit(lambda *data: js.pca(*data).variances)(jax.device_put(tall[:-1], rows)))
     extra["screen"] = table(js.screen(line, jax.numpy.asarray(G)))
     extra["pca"] = np.asarray(js.pca(jax.device_put(tall[:-1], rows)).variances)
 else:
     extra = dict(own=js.lm(X, Y[10:]).coef, last=table(js.lm(X, Y)), pca=js.pca(tall[:-1]).variances)
+    extra["firth"] = table(js.glm(X, Y[0], family="poisson", firth=True, dtype="float32"))
+    extra["aliased"] = table(js.lm(X[:, [0, 1, 0]], Y[0]))
 with open(output, "wb") as file:
     pickle.dump((found, dict(shares), extra), file)

@@ -63,7 +63,8 @@ def test_four_devices_all_work_and_agree_with_one(one, tmp_path):
     close(extra["spread"], found["tall"])
     close(extra["screen"], found["lm_screen"])
     close([extra["pca"], extra["traced"]], [one[2]["pca"]] * 2)
-    close(extra["last"], one[2]["last"])
+    for name in ("last", "firth", "aliased"):
+        close(extra[name], one[2][name])
 
 
 def test_two_processes_equal_one(one, tmp_path):

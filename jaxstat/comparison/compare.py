@@ -141,14 +141,17 @@ class Manova(Result):
 
     @property
     def wilks(self) -> MultivariateTest:
+        """Wilks' lambda."""
         return self._arrays[0]
 
     @property
     def pillai(self) -> MultivariateTest:
+        """Pillai's trace."""
         return self._arrays[1]
 
     @property
     def hotelling(self) -> MultivariateTest:
+        """The Hotelling-Lawley trace."""
         return self._arrays[2]
 
     @property
@@ -158,6 +161,7 @@ class Manova(Result):
 
     @property
     def bartlett(self) -> Test:
+        """The chi-squared approximation to Wilks' lambda."""
         return self._arrays[4]
 
     def table(self) -> Any:

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxstat.backend import Array, assign, every, for_loop, namespace
 from jaxstat.engine.designs import Stacked
-from jaxstat.engine.linalg import inverse_root, invert_upper, long_product, qr_triangle, trusted_root, vecmat
+from jaxstat.engine.linalg import inverse_root, invert_upper, qr_triangle, trusted_root
 from jaxstat.engine.problem import Gaps, recentre
+from jaxstat.engine.products import long_product, vecmat
 
 
 class Basis(NamedTuple):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxstat.backend import Array
 from jaxstat.engine.designs import Bordered, Shared, row_totals
 from jaxstat.engine.likelihood import Likelihood, predictor, solve_with, weigh
-from jaxstat.engine.linalg import vecmat
 from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, newton
 from jaxstat.engine.problem import Rows, Settings
+from jaxstat.engine.products import vecmat
 from jaxstat.engine.quick import column_scale, maximise, quick_policy
 from jaxstat.engine.sources import InMemory, Tiled
 

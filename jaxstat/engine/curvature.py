@@ -4,8 +4,10 @@ import numpy as np
 
 from jaxstat.backend import Array, branch, choose, namespace
 from jaxstat.engine.designs import Stacked
-from jaxstat.engine.linalg import absolute_root, condition, inverse_root, matvec
+from jaxstat.engine.linalg import condition, inverse_root
 from jaxstat.engine.newton import Curvature
+from jaxstat.engine.products import matvec
+from jaxstat.engine.spectra import absolute_root
 
 
 def _filled(information: Array, dropped: Array) -> Array:

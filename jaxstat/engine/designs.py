@@ -10,8 +10,8 @@ from jax import lax
 from jaxstat.backend import Array, aligned_empty, namespace
 from jaxstat.engine.blocks import run_blocks, spans, sum_tiles
 from jaxstat.engine.devices import kernel_elements
-from jaxstat.engine.linalg import is_long, long_product, weighted_products
 from jaxstat.engine.memory import block_elements
+from jaxstat.engine.products import is_long, long_product, weighted_products
 
 NEAR_ORIGIN = 3.0
 """In spreads: a column whose mean is within this of zero costs its products at most one digit if it is not centred."""

@@ -6,10 +6,10 @@ from jaxstat.backend import Array, branch, choose, for_loop, namespace
 from jaxstat.engine.curvature import plain_curvature
 from jaxstat.engine.designs import Stacked
 from jaxstat.engine.likelihood import Likelihood, predictor, weigh
-from jaxstat.engine.linalg import column_squares
 from jaxstat.engine.newton import Curvature, Evaluation, Policy, newton
 from jaxstat.engine.overdispersion import Peak
 from jaxstat.engine.problem import Rows
+from jaxstat.engine.products import column_squares
 
 
 class Penalised(NamedTuple):

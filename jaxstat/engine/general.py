@@ -13,9 +13,9 @@ from jaxstat.backend import Array, namespace
 from jaxstat.engine.blocks import sum_tiles
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.implicit import point_tangent, reach, root_tangent
-from jaxstat.engine.linalg import absolute_root, balanced_eigen
 from jaxstat.engine.newton import Curvature, Evaluation, Policy, newton
 from jaxstat.engine.optimizers import approach
+from jaxstat.engine.spectra import absolute_root, balanced_eigen
 from jaxstat.engine.waist import Waist
 from jaxstat.errors import Status
 from jaxstat.families.staging import Staged

@@ -8,9 +8,9 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.curvature import joint_curvature, plain_curvature, repaired_curvature
 from jaxstat.engine.designs import Design, Stacked, row_totals
-from jaxstat.engine.linalg import is_unit, matvec, vecmat
 from jaxstat.engine.newton import Curvature, Evaluation
 from jaxstat.engine.problem import Rows
+from jaxstat.engine.products import is_unit, matvec, vecmat
 from jaxstat.engine.sources import InMemory, Source
 from jaxstat.families import RowFamily
 

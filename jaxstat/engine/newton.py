@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from jaxstat.backend import Array, branch, choose, namespace, while_loop
-from jaxstat.engine.linalg import matvec, vecmat
+from jaxstat.engine.products import matvec, vecmat
 
 RUNNING, CONVERGED, STUCK = 0, 1, 2
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstat.backend import Array, branch, every, namespace
 from jaxstat.engine.designs import row_totals
-from jaxstat.engine.linalg import is_unit, unit_weights
+from jaxstat.engine.products import is_unit, unit_weights
 from jaxstat.errors import Status
 from jaxstat.families import RowFamily
 

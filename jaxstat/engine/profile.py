@@ -12,9 +12,9 @@ from jaxstat.engine.careful import careful_likelihood, prepare
 from jaxstat.engine.firth import Penalised
 from jaxstat.engine.gaps import coefficient_rows
 from jaxstat.engine.kernels import host_block_size
-from jaxstat.engine.linalg import matvec, vecmat
 from jaxstat.engine.newton import Curvature, Evaluation, Objective, Policy, newton
 from jaxstat.engine.problem import Problem, Settings, Solution
+from jaxstat.engine.products import matvec, vecmat
 
 _MAX_ROUNDS = 60
 

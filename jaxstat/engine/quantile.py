@@ -13,11 +13,11 @@ from jaxstat.engine.blocks import host_arithmetic, padded_length, run_blocks, sp
 from jaxstat.engine.designs import Design, Shared, Stacked, row_totals
 from jaxstat.engine.devices import fair_block, kernel_elements, run_members
 from jaxstat.engine.interior import Program, solve_program
-from jaxstat.engine.linalg import matvec
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.packing import fill_out, pad
 from jaxstat.engine.predictor import centred_rows, product
 from jaxstat.engine.problem import Problem, Settings, Solution, clean_rows, design_row_sizes, recentre
+from jaxstat.engine.products import matvec
 from jaxstat.engine.withhold import without_derivative
 from jaxstat.errors import Status
 

@@ -9,9 +9,9 @@ from jaxstat.backend import Array, allowing, every, fetch, is_traced, join, name
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.designs import NEAR_ORIGIN
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, run_members
-from jaxstat.engine.linalg import is_long, long_product, symmetric_product
 from jaxstat.engine.memory import block_elements, core_count, floor_power
 from jaxstat.engine.narrow import less_typical_row
+from jaxstat.engine.products import is_long, long_product, symmetric_product
 
 _COMPILE_FROM = 1 << 20
 

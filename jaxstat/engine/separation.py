@@ -11,9 +11,9 @@ import numpy as np
 from jaxstat.backend import Array, choose, namespace, update_members, while_loop
 from jaxstat.engine.basis import Basis, orthonormalise
 from jaxstat.engine.likelihood import Likelihood, weigh
-from jaxstat.engine.linalg import vecmat
 from jaxstat.engine.newton import Iterate
 from jaxstat.engine.problem import recentre
+from jaxstat.engine.products import vecmat
 from jaxstat.engine.sources import InMemory
 
 

@@ -11,9 +11,9 @@ from jaxstat.backend import Array, namespace
 from jaxstat.engine.blocks import add, in_worker, spans, sum_blocks, sum_tiles
 from jaxstat.engine.designs import Design, Masked, RowBlock, Shared, tiled_from
 from jaxstat.engine.devices import kernel_elements
-from jaxstat.engine.linalg import is_unit
 from jaxstat.engine.memory import block_elements, core_count
 from jaxstat.engine.problem import Rows
+from jaxstat.engine.products import is_unit
 
 T = TypeVar("T")
 

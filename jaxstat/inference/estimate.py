@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.engine.basis import gram_schmidt
-from jaxstat.engine.linalg import balanced_root, is_false, matvec, trusted_root, vecmat
+from jaxstat.engine.linalg import balanced_root, is_false, trusted_root
+from jaxstat.engine.products import matvec, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice
 from jaxstat.inference.distributions import f_critical, f_tail

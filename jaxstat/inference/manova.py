@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.linalg import balanced_root, singular
+from jaxstat.engine.linalg import balanced_root
+from jaxstat.engine.spectra import singular
 from jaxstat.engine.withhold import withhold
 from jaxstat.inference.distributions import f_tail
 from jaxstat.inference.estimate import Test

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, every, is_traced, namespace
-from jaxstat.engine.linalg import weighted_products
+from jaxstat.engine.products import weighted_products
 
 SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 

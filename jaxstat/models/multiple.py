@@ -11,10 +11,11 @@ from jaxstat.backend import Array, every, fetch, is_traced, namespace
 from jaxstat.data.arrays import align_batches, as_numbers
 from jaxstat.data.inputs import Inputs, check_alignment, open_frame, read_inputs
 from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
-from jaxstat.engine.linalg import balanced_root, long_product
+from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.memory import block_elements
 from jaxstat.engine.predictor import centred_sums, whitened
 from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes
+from jaxstat.engine.products import long_product
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.fitting import fit_model

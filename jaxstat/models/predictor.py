@@ -65,14 +65,17 @@ class LinearPredictor(Result):
 
     @property
     def responses(self) -> list[str]:
+        """Their names."""
         return list(self._static[0])
 
     @property
     def names(self) -> list[str]:
+        """Of the predictors."""
         return list(self._static[2])
 
     @derived
     def intercept(self) -> Array:
+        """`(m,)`."""
         return withhold(self._arrays[0], self._arrays[4][..., None])
 
     @derived
@@ -82,11 +85,13 @@ class LinearPredictor(Result):
 
     @derived
     def residual_cov(self) -> Array:
+        """`(m, m)`: the covariance of the predictions' errors."""
         _, _, total, explained, singular = self._arrays
         return withhold(total - explained, singular[..., None, None])
 
     @derived
     def multiple_correlation(self) -> Array:
+        """Of each response with its predictor."""
         _, _, total, explained, singular = self._arrays
         xp = namespace(total, explained)
         total, explained = (xp.diagonal(matrix, axis1=-2, axis2=-1) for matrix in (total, explained))

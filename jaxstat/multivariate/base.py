@@ -48,6 +48,7 @@ class Analysis(WithData):
 
     @derived
     def status(self) -> Any:
+        """A `Status`, or an array of its codes."""
         status = self._arrays[0].status
         return Status(int(status)) if self._place == HOST and status.ndim == 0 else status.astype(np.int32)
 

@@ -8,8 +8,8 @@ from jaxstat.backend import Array, namespace
 from jaxstat.data.inputs import design_array, open_frame
 from jaxstat.data.limits import check_width
 from jaxstat.data.variables import Variables
-from jaxstat.engine.linalg import spectral_rounding
 from jaxstat.engine.predictor import is_near_origin
+from jaxstat.engine.spectra import spectral_rounding
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.distributions import f_critical
@@ -43,15 +43,18 @@ class PCA(Analysis):
 
     @property
     def n_components(self) -> int:
+        """How many were kept."""
         return self._static.n_components
 
     @derived
     def nobs(self) -> Array:
+        """The number of rows."""
         self._need("nobs", "nobs")
         return self._arrays[0].nobs.astype(int)
 
     @derived
     def mean(self) -> Array:
+        """Of each variable."""
         self._need("mean", "mean")
         return self._unless_failed(self._arrays[0].mean)
 
@@ -62,6 +65,7 @@ class PCA(Analysis):
 
     @derived
     def variances(self) -> Array:
+        """`(k,)`: the eigenvalues, with divisor `n - 1`."""
         return self._unless_failed(self._arrays[0].values[..., : self.n_components])
 
     @derived

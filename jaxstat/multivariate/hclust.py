@@ -89,6 +89,7 @@ class Tree(Result):
 
     @property
     def heights(self) -> Array:
+        """The distance at which each merge was made."""
         return self.merges[:, 2]
 
     def cut(self, k: int) -> Array:

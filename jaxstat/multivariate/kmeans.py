@@ -168,14 +168,17 @@ class KMeans(Analysis):
 
     @derived
     def centers(self) -> Array:
+        """`(k, p)`."""
         return self._unless_failed(self._arrays[0].centers)
 
     @derived
     def labels(self) -> Array:
+        """Each row's cluster, from 0."""
         return self._arrays[0].labels
 
     @derived
     def sizes(self) -> Array:
+        """The rows in each cluster."""
         k = self.centers.shape[-2]
         return np.apply_along_axis(lambda labels: np.bincount(labels + 1, minlength=k + 1)[1:], -1, self.labels)
 
@@ -186,10 +189,12 @@ class KMeans(Analysis):
 
     @derived
     def n_iter(self) -> Array:
+        """The steps of the best start."""
         return self._arrays[0].n_iter.astype(int)
 
     @property
     def seed(self) -> Any:
+        """It gives the same starts again."""
         return self._static.seed
 
     @computed

@@ -11,8 +11,9 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, join, namespace, special
 from jaxstat.data.variables import read_moments, read_table
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.linalg import balanced_root, vecmat
+from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.products import vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.families.staging import Staged, stage

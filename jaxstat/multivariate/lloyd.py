@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.linalg import is_dwarfed, squared_distances
 from jaxstat.engine.memory import block_elements, core_count
+from jaxstat.engine.products import squared_distances
+from jaxstat.engine.spectra import is_dwarfed
 
 _TILE = 512
 """Rows are stored in tiles, whose products with the centres are small enough for BLAS not to copy them."""

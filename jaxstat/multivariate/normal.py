@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.variables import Variables
-from jaxstat.engine.linalg import is_dwarfed, orient, singular, squared_distances
+from jaxstat.engine.products import squared_distances
+from jaxstat.engine.spectra import is_dwarfed, orient, singular
 from jaxstat.engine.withhold import withhold
 from jaxstat.multivariate.base import Analysis, Kept, map_rows
 from jaxstat.multivariate.rules import TrainedRule, decide, normalise
@@ -51,10 +52,12 @@ class Discriminant(Analysis, TrainedRule):
 
     @property
     def priors(self) -> Array:
+        """The classes' chances before a row is seen."""
         return self._arrays[0].priors
 
     @property
     def costs(self) -> Array:
+        """At `[i, k]`, the cost of calling class `i` class `k`."""
         return self._arrays[0].costs
 
     @derived
@@ -64,14 +67,17 @@ class Discriminant(Analysis, TrainedRule):
 
     @derived
     def counts(self) -> Array:
+        """The complete rows in each class."""
         return self._arrays[0].counts.astype(int)
 
     @derived
     def nobs(self) -> Array:
+        """The complete rows."""
         return self.counts.sum(-1)
 
     @derived
     def n_missing(self) -> Array:
+        """The rows dropped for a missing value or label."""
         return self._arrays[0].n_missing.astype(int)
 
     def _log_densities(self, rows: Array, classes: Classes, codes: Array) -> Array:

@@ -85,6 +85,7 @@ class Rule(Result):
 
     @property
     def priors(self) -> Array:
+        """The classes' chances before a row is seen."""
         raise NotImplementedError
 
     @property
@@ -97,6 +98,7 @@ class Rule(Result):
 
     @property
     def classes(self) -> np.ndarray:
+        """The labels, in the order of `priors`, `costs` and the posteriors."""
         plain = all(isinstance(label, (int, float)) for label in self._labels)
         return np.array(self._labels) if plain else np.fromiter(self._labels, object)
 
@@ -229,10 +231,12 @@ class Misclassification(Result):
 
     @property
     def error_rate(self) -> Array:
+        """The chance of a wrong decision, over the populations."""
         return _expected(self.confusion, self._arrays[1], 1 - np.eye(len(self._static.classes)))
 
     @property
     def expected_cost(self) -> Array:
+        """The mean cost of a decision, over the populations."""
         return _expected(*self._arrays)
 
     @property
@@ -243,6 +247,7 @@ class Misclassification(Result):
 
     @property
     def seed(self) -> Any:
+        """It gives the same draws again."""
         return self._static.seed
 
     def _describe(self) -> Summary:

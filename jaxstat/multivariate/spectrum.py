@@ -8,18 +8,10 @@ import numpy as np
 from jaxstat.backend import Array, fetch, is_traced, namespace
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.designs import to_columns
-from jaxstat.engine.linalg import (
-    eigen,
-    is_dwarfed,
-    is_graded,
-    orient,
-    qr_triangle,
-    singular,
-    spectral_rounding,
-    stacked_triangle,
-)
+from jaxstat.engine.linalg import qr_triangle, stacked_triangle
 from jaxstat.engine.memory import block_elements
 from jaxstat.engine.scatter import is_constant, scatter
+from jaxstat.engine.spectra import eigen, is_dwarfed, is_graded, orient, singular, spectral_rounding
 from jaxstat.errors import Status
 
 

@@ -47,18 +47,22 @@ class Replicates(Result):
 
     @property
     def status(self) -> Array:
+        """Each replicate's `Status` code."""
         return self._arrays[2]
 
     @property
     def names(self) -> list[str]:
+        """Of the columns of `draws`."""
         return list(self._static.names)
 
     @property
     def kind(self) -> str:
+        """As it was given to `bootstrap`."""
         return self._static.kind
 
     @property
     def seed(self) -> Any:
+        """It gives the same replicates again."""
         return self._static.seed
 
     def __len__(self) -> int:
@@ -86,10 +90,12 @@ class Bootstrap(Replicates):
 
     @derived
     def se(self) -> Array:
+        """The draws' standard deviation."""
         return self._summarise_alike(lambda draws: draws.std(0, ddof=1))
 
     @derived
     def bias(self) -> Array:
+        """The draws' mean less the estimate."""
         return self._summarise_alike(lambda draws: draws.mean(0)) - self.estimate
 
     @computed
@@ -121,6 +127,7 @@ class Bootstrap(Replicates):
         return 2 * estimate - limits[..., ::-1] if method == "basic" else limits
 
     def table(self, level: float = 0.95, method: str = "percentile") -> "pd.DataFrame":
+        """By `term`: the estimate, its error, bias and limits, and `n_used`."""
         import pandas as pd
 
         return pd.DataFrame(self._on_host._columns(level, method), pd.Index(self.names, name="term"))

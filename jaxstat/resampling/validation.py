@@ -159,9 +159,11 @@ class CrossValidation(Result):
 
     @property
     def seed(self) -> Any:
+        """It gives the same random folds again."""
         return self._static.seed
 
     def table(self) -> "pd.DataFrame":
+        """By `member`: `loss`, `se` and `status`."""
         import pandas as pd
 
         fields = {name: np.ravel(getattr(self, name)) for name in ("loss", "se", "status")}

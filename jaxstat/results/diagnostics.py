@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxstat.backend import Array, join, namespace
 from jaxstat.engine.blocks import run_blocks
-from jaxstat.engine.linalg import column_squares, inverse_root, weighted_products
+from jaxstat.engine.linalg import inverse_root
 from jaxstat.engine.predictor import centred_rows, whitened
+from jaxstat.engine.products import column_squares, weighted_products
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import check_choice
 from jaxstat.families import CustomFamily

@@ -7,10 +7,10 @@ from jaxstat.backend import Array, namespace
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError
-from jaxstat.results.members import FitMembers
+from jaxstat.results.passes import FitPasses
 
 
-def average_effects(fit: FitMembers, names: list[str]) -> tuple[Array, Array]:
+def average_effects(fit: FitPasses, names: list[str]) -> tuple[Array, Array]:
     """`(..., m)` effects and their `(..., m, p + k)` derivatives in the raw coefficients and extras. Sets `names`."""
     settings, solution, coding, origin = (
         fit._static.settings,

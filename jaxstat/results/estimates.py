@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.engine.gaps import missing_coefficients, missing_combinations
-from jaxstat.engine.linalg import matvec
 from jaxstat.engine.problem import Problem, joint_root, recentre
+from jaxstat.engine.products import matvec
 from jaxstat.engine.profile import profile_coefficients
 from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import Status
@@ -18,12 +18,12 @@ from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
 from jaxstat.inference.sandwich import Tally, meat, tally
 from jaxstat.results.base import HOST, TRACED, computed, derived
-from jaxstat.results.members import FitMembers
+from jaxstat.results.passes import FitPasses
 from jaxstat.results.rows import one_member_axis
 from jaxstat.results.scores import is_well_conditioned, row_influence, row_scores
 
 
-class FitEstimates(FitMembers):
+class FitEstimates(FitPasses):
     @derived
     def rank(self) -> Array:
         """The number of coefficients that are not aliased."""

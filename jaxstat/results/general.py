@@ -52,7 +52,7 @@ def _lacking(name: str) -> Any:
             f"{name} needs a mean, and an mle fit has only a log-likelihood; use delta, or glm with a js.Family"
         )
 
-    return property(refuse)
+    return property(refuse, doc="An error: it needs a mean, and this fit has only a log-likelihood.")
 
 
 class MLEFit(ModelFit):
@@ -66,6 +66,7 @@ class MLEFit(ModelFit):
 
     @property
     def names(self) -> list[str]:
+        """Of the parameters, from their places in `init`."""
         return list(self._static.names)
 
     def unravel(self, values: Any) -> Any:
@@ -78,10 +79,12 @@ class MLEFit(ModelFit):
 
     @property
     def params(self) -> Any:
+        """`coef`, as a pytree like `init`."""
         return self.unravel(self.coef)
 
     @property
     def params_se(self) -> Any:
+        """`se`, as a pytree like `init`."""
         return self.unravel(self.se)
 
     @property
@@ -93,10 +96,12 @@ class MLEFit(ModelFit):
 
     @derived
     def rank(self) -> Array:
+        """The number of parameters, less the directions in which the likelihood is flat."""
         return len(self.names) - (self._solution.flat != 0).any(-1).sum(-1)
 
     @derived
     def loglik(self) -> Array:
+        """The maximum of the weighted sum."""
         return withhold(self._solution.loglik, self._failed)
 
     @derived

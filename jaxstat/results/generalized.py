@@ -23,10 +23,12 @@ class GLMFit(Fit):
 
     @property
     def family(self) -> str:
+        """The family's name."""
         return self._static.settings.family.name
 
     @property
     def link(self) -> str | None:
+        """The link's name; None for a `Family`."""
         family = self._static.settings.family
         return family.link.name if isinstance(family, GLMFamily) else None
 
@@ -37,6 +39,7 @@ class GLMFit(Fit):
 
     @property
     def extra_se(self) -> dict[str, Array]:
+        """The standard errors of `extra`."""
         return self._extras(self._extra_estimate[1])
 
     def _extras(self, values: Array) -> dict[str, Array]:
@@ -97,6 +100,7 @@ class GLMFit(Fit):
 
     @derived
     def deviance(self) -> Array:
+        """As R's. A `Family` has none."""
         return withhold(self._deviance, self._failed)
 
     @derived

@@ -56,6 +56,7 @@ class Inference(Result):
 
     @derived
     def coef(self) -> Array:
+        """The estimates, in the order of `names`."""
         return self._marginal.coef()
 
     @derived
@@ -65,10 +66,12 @@ class Inference(Result):
 
     @derived
     def se(self) -> Array:
+        """Standard errors; NaN where there is none."""
         return self._marginal.se()
 
     @derived
     def cov(self) -> Array:
+        """`(p, p)`: the estimates' covariance."""
         return self._estimate.cov()
 
     @derived
@@ -78,6 +81,7 @@ class Inference(Result):
 
     @derived
     def pvalue(self) -> Array:
+        """Two-sided, that each entry is zero."""
         return self._marginal.pvalue()
 
     @computed
@@ -234,6 +238,7 @@ class Estimates(Inference):
 
     @property
     def names(self) -> list[str]:
+        """Of the quantities, in the order of `coef`."""
         return list(self._static.names)
 
     @derived

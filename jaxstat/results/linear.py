@@ -3,9 +3,10 @@
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.engine.linalg import matvec, singular
 from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import Problem, recentre
+from jaxstat.engine.products import matvec
+from jaxstat.engine.spectra import singular
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
@@ -35,11 +36,13 @@ class LinearFit(Fit):
 
     @derived
     def sigma(self) -> Array:
+        """The residual standard error, with divisor `df_resid`."""
         variance, _, spent = self._scale
         return withhold(namespace(variance).sqrt(variance), spent)
 
     @derived
     def sigma_mle(self) -> Array:
+        """`sigma`, with divisor `nobs`."""
         solution = self._solution
         xp = namespace(solution.nobs)
         fitted = solution.status < Status.NOT_CONVERGED
@@ -49,11 +52,13 @@ class LinearFit(Fit):
 
     @derived
     def r2(self) -> Array:
+        """`ess / tss`."""
         total, flat = self._variation
         return withhold(self._explained / namespace(total).where(flat, 1, total), flat)
 
     @derived
     def adj_r2(self) -> Array:
+        """`r2`, with each sum of squares over its degrees of freedom."""
         (total, flat), (variance, _, spent) = self._variation, self._scale
         ratio = variance * (self._solution.nobs - self._has_constant) / namespace(total).where(flat, 1, total)
         return withhold(1 - ratio, flat if spent is None else flat | spent)

@@ -53,6 +53,7 @@ class ModelFit(Inference, WithData):
 
     @derived
     def n_iter(self) -> Array:
+        """The solver's steps."""
         return self._solution.n_iter.astype(np.int32)
 
     @derived
@@ -62,6 +63,7 @@ class ModelFit(Inference, WithData):
 
     @derived
     def n_missing(self) -> Array:
+        """The rows dropped for a missing value."""
         return self._solution.n_missing.astype(int)
 
     @derived
@@ -71,6 +73,7 @@ class ModelFit(Inference, WithData):
 
     @derived
     def df_resid(self) -> Array:
+        """`nobs` less `rank`."""
         return _whole(withhold(self._solution.nobs - self.rank, self._failed))
 
     @derived
@@ -83,10 +86,12 @@ class ModelFit(Inference, WithData):
 
     @derived
     def aic(self) -> Array:
+        """As R's `AIC`, which counts a dispersion or other extra as a parameter."""
         return 2 * (self.rank + self._other_parameters) - 2 * self.loglik
 
     @derived
     def bic(self) -> Array:
+        """As `aic`, with the logarithm of `nobs` for each parameter."""
         nobs = self._solution.nobs
         xp = namespace(nobs)
         return xp.log(xp.where(nobs > 0, nobs, 1)) * (self.rank + self._other_parameters) - 2 * self.loglik

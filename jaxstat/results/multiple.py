@@ -65,6 +65,7 @@ class MultivariateFit(Result):
 
     @property
     def responses(self) -> list[str]:
+        """Their names."""
         return list(self._static)
 
     @property
@@ -125,10 +126,12 @@ class MultivariateFit(Result):
 
     @derived
     def residual_cov(self) -> Array:
+        """`(m, m)`, with divisor `df_resid`."""
         return withhold(self._spread, self._failed[..., None, None])
 
     @derived
     def residual_cov_mle(self) -> Array:
+        """`(m, m)`, with divisor `nobs`."""
         nobs = namespace(self._spread).where(self._failed, 1, self._design._solution.nobs)
         return withhold(self._arrays[1].error / nobs[..., None, None], self._failed[..., None, None])
 
@@ -149,6 +152,7 @@ class MultivariateFit(Result):
 
     @derived
     def r2(self) -> Array:
+        """Of each response."""
         return self._each.r2
 
     @derived
@@ -168,14 +172,17 @@ class MultivariateFit(Result):
 
     @derived
     def aic(self) -> Array:
+        """It counts the residual covariance among the parameters."""
         return 2 * self._parameters - 2 * self.loglik
 
     @derived
     def bic(self) -> Array:
+        """As `aic`, with the logarithm of `nobs` for each parameter."""
         return namespace(self.loglik).log(self._design._solution.nobs) * self._parameters - 2 * self.loglik
 
     @computed
     def residuals(self, kind: str = "response") -> Array:
+        """As for `lm`, with a column for each response."""
         return self._each.residuals(kind).mT
 
     @computed

@@ -16,7 +16,7 @@ from jaxstat.engine.predictor import centred_rows, limits_at
 from jaxstat.engine.problem import Problem, Settings
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
-from jaxstat.results.members import FitMembers
+from jaxstat.results.passes import FitPasses
 from jaxstat.results.rows import Block, at_estimate, finite_part, finite_predictor, over_rows, take_members
 
 
@@ -49,7 +49,7 @@ def predict_block(block: Block, settings: Settings, on_link_scale: bool) -> Arra
     return withhold(mean + 0 * solution.coef[..., :1], unknown)
 
 
-def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
+def predict_new(fit: FitPasses, new: NewRows, on_link_scale: bool) -> Array:
     if (found := _predict_plainly(fit, new, on_link_scale)) is not None:
         return found
     settings, solution, codes = fit._static.settings, fit._solution, new.codes
@@ -78,7 +78,7 @@ def predict_new(fit: FitMembers, new: NewRows, on_link_scale: bool) -> Array:
     return result
 
 
-def _predict_plainly(fit: FitMembers, new: NewRows, on_link_scale: bool) -> np.ndarray | None:
+def _predict_plainly(fit: FitPasses, new: NewRows, on_link_scale: bool) -> np.ndarray | None:
     """One product with the raw coefficients; or None, unless the fit and every row have nothing unusual."""
     (X, offset, _), line = new, fit._line
     if line is None or type(X) is not np.ndarray or X.ndim != 2 or X.dtype != np.float64:
@@ -98,7 +98,7 @@ def _predict_plainly(fit: FitMembers, new: NewRows, on_link_scale: bool) -> np.n
     return None if any(part is None for part in parts) else join(parts)
 
 
-def _limits(member: FitMembers, rows: Problem) -> tuple[np.ndarray, np.ndarray]:
+def _limits(member: FitPasses, rows: Problem) -> tuple[np.ndarray, np.ndarray]:
     """The new rows whose predictors diverge, and their limits."""
     settings, solution = member._static.settings, member._solution
     X, sizes = finite_part(rows.X.astype(settings.dtype))

@@ -21,6 +21,7 @@ def _lacking(name: str) -> Any:
     def refuse(self: Any, *_: Any) -> Any:
         raise DataError(f"{name} needs a smooth likelihood, and a quantile regression has none")
 
+    refuse.__doc__ = "An error: it needs a smooth likelihood."
     return refuse
 
 
@@ -32,6 +33,7 @@ class QuantileFit(Fit):
 
     @derived
     def quantile(self) -> Array:
+        """The one that was fitted."""
         return self._unchecked_data.parameters[..., 0] + 0 * self._solution.nobs
 
     @derived

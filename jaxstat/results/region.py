@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxstat.backend import Array, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.engine.linalg import orient, singular, vecmat
+from jaxstat.engine.products import vecmat
+from jaxstat.engine.spectra import orient, singular
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.inference.estimate import whiten
@@ -33,10 +34,12 @@ class Region(Result):
 
     @property
     def names(self) -> list[str]:
+        """Of the coordinates."""
         return list(self._static)
 
     @derived
     def center(self) -> Array:
+        """The estimate or the prediction."""
         return withhold(self._arrays[0], self._arrays[3][..., None])
 
     @derived

@@ -11,15 +11,15 @@ from jaxstat.backend import Array, as_host, every, join, namespace
 from jaxstat.engine.blocks import run_blocks
 from jaxstat.engine.designs import to_columns
 from jaxstat.engine.implicit import solution_tangent
-from jaxstat.engine.linalg import column_squares
 from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, joint_root, recentre
+from jaxstat.engine.products import column_squares
 from jaxstat.engine.withhold import withhold
 from jaxstat.inference.sandwich import Scores
-from jaxstat.results.members import FitMembers
+from jaxstat.results.passes import FitPasses
 
 
-def row_scores(fit: FitMembers, data: Problem, root: Array, with_leverage: bool = False) -> tuple[Scores, Array]:
+def row_scores(fit: FitPasses, data: Problem, root: Array, with_leverage: bool = False) -> tuple[Scores, Array]:
     """Scores times `root`, for every complete one of some rows whatever its frequency; and which rows those are.
 
     With no root they are those of the centred coefficients.
@@ -52,7 +52,7 @@ def row_scores(fit: FitMembers, data: Problem, root: Array, with_leverage: bool 
     return Scores(scores, freq, leverage), complete
 
 
-def row_influence(fit: FitMembers) -> Array:
+def row_influence(fit: FitPasses) -> Array:
     """The derivative of the raw coefficients in each row's frequency, `(..., n, p)`."""
     settings, solution, data = fit._static.settings, fit._solution, fit._unchecked_data
     root, p, xp = joint_root(solution), solution.coef.shape[-1], namespace(solution.coef, *data)

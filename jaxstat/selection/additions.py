@@ -13,12 +13,13 @@ from jaxstat.engine.careful import prepare
 from jaxstat.engine.designs import Shared
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, lanes, replicate, run_members
 from jaxstat.engine.kernels import quick_block_size
-from jaxstat.engine.linalg import column_squares, inverse_root, weighted_products
+from jaxstat.engine.linalg import inverse_root
 from jaxstat.engine.memory import block_elements, check_memory
 from jaxstat.engine.narrow import less_typical_row
 from jaxstat.engine.packing import fill_out
 from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
+from jaxstat.engine.products import column_squares, weighted_products
 from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail

@@ -72,6 +72,7 @@ class SelectionBootstrap(Replicates):
         return self.draws[self.status < Status.NOT_CONVERGED].mean(0)
 
     def selected(self, i: int) -> list[str]:
+        """The terms that replicate `i` chose."""
         return [name for name, chosen in zip(self.names, self.draws[i], strict=True) if chosen]
 
     def table(self) -> "pd.DataFrame":

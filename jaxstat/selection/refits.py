@@ -7,10 +7,10 @@ from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.bordered import score_step
 from jaxstat.engine.careful import careful_likelihood, prepare
-from jaxstat.engine.linalg import vecmat
 from jaxstat.engine.members import Members
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.problem import Problem
+from jaxstat.engine.products import vecmat
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_tail
 from jaxstat.results.fit import Fit

@@ -30,6 +30,7 @@ class Selection(Result):
 
     @property
     def criterion(self) -> str:
+        """As it was given to the search."""
         return self._static.criterion
 
     def _named(self, chosen: np.ndarray) -> list[str]:

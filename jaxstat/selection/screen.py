@@ -122,6 +122,7 @@ class Screen(Result):
 
     @derived
     def se(self) -> Array:
+        """Of `coef`."""
         return self._arrays[1] if self._static.estimates is None else self._static.estimates.value[1]
 
     @derived
@@ -131,14 +132,17 @@ class Screen(Result):
 
     @derived
     def pvalue(self) -> Array:
+        """Not adjusted for their number; see `adjust`."""
         return self._arrays[3]
 
     @property
     def status(self) -> Array:
+        """Each larger model's `Status` code."""
         return self._arrays[4]
 
     @property
     def names(self) -> list[str]:
+        """Of the candidates."""
         return list(self._static.names or (f"x{j}" for j in range(self.status.shape[-1])))
 
     def table(self) -> "pd.DataFrame":

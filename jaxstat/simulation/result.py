@@ -119,7 +119,7 @@ class Simulation(Result):
     _arrays: tuple[Outcome, np.ndarray]
 
     @classmethod
-    def of(cls, study: Study, outcomes: list[list[Outcome]], truth: np.ndarray) -> "Simulation":
+    def _of(cls, study: Study, outcomes: list[list[Outcome]], truth: np.ndarray) -> "Simulation":
         first, dtype = outcomes[0][0], np.result_type(*(outcome.coef for own in outcomes for outcome in own))
         if len(outcomes) == len(outcomes[0]) == 1:
             return cls(study, (Outcome(*(field[None, None] for field in first)), truth))
@@ -154,6 +154,7 @@ class Simulation(Result):
 
     @property
     def truth(self) -> Array:
+        """NaN where it was not given."""
         return self._shaped(self._arrays[1])
 
     n_used = _summary("n_used", "The number of finite replicates.")
@@ -167,22 +168,27 @@ class Simulation(Result):
 
     @property
     def names(self) -> list[str]:
+        """Of the estimates."""
         return list(self._static.names)
 
     @property
     def settings(self) -> list[dict[str, Any]]:
+        """The grid's points, with the last name changing fastest."""
         return [dict(setting) for setting in self._static.settings]
 
     @property
     def methods(self) -> list[Any]:
+        """The estimators' names."""
         return list(self._static.methods)
 
     @property
     def seed(self) -> Any:
+        """It gives the same replicates again."""
         return self._static.seed
 
     @property
     def level(self) -> float:
+        """Of the limits behind `coverage` and `power`."""
         return self._static.level
 
     def against(self, truth: Any = None, *, level: float | None = None) -> "Simulation":

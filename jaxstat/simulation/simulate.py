@@ -72,7 +72,7 @@ def simulate(
     true_values = study.read_truth(truth)
     run = _Run(programs, key, int(reps), file)
     run.start(study, true_values, codes, stored)
-    result = Simulation.of(study, run.outcomes, true_values)
+    result = Simulation._of(study, run.outcomes, true_values)
     if result.status.any():
         warnings.warn(f"not every replicate fitted cleanly: {status_counts(result.status)}. See table()", FitWarning, 2)
     return result
