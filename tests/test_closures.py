@@ -1,5 +1,6 @@
 """A user's function is traced again whenever what it reads has changed, and otherwise once."""
 
+import dataclasses
 import math
 import pickle
 import types
@@ -14,6 +15,7 @@ from support import close
 
 import jaxstat as js
 from jaxstat.families.closures import content_key
+from jaxstat.families.staging import stage
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 2))
@@ -96,6 +98,75 @@ def test_keys_tell_values_apart():
     assert None not in keys and len(set(keys)) == len(keys)
     for opaque in (rng, jax.jit(factor), np.random.normal, np.array([rng]), print):
         assert content_key(lambda opaque=opaque: opaque) is None
+
+
+def test_impure_functions_run_at_every_call(tmp_path):
+    path, queue = tmp_path / "value.txt", []
+
+    def noise(library):
+        return library.random.normal()
+
+    def step(total, value):
+        return total + queue[0] * value, None
+
+    def noisy(b):
+        return noise(np) * b[1]
+
+    def scanned(b):
+        return jax.lax.scan(step, 0.0, b[1:2])[0]
+
+    assert content_key(scanned) is None  # JAX would give the first trace of `step` for any later `queue`.
+    assert FIT.delta(noisy).coef != FIT.delta(noisy).coef
+    for value in (2, 3, 3):
+        path.write_text(str(value))
+        assert multiple(lambda b, name=str(path): np.fromregex(name, r"(\d)", [("a", float)])["a"][0] * b[1]) == value
+        queue.append(value)
+        assert multiple(lambda b: queue.pop() * b[1]) == value and not queue
+
+
+def test_looking_at_what_a_function_reads_runs_none_of_it():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Parameters:
+        mean: jax.Array
+
+        def __post_init__(self):
+            assert self.mean.ndim == 1
+
+    settings, huge, deleted = Settings(a=2.0), 10**5000, jnp.ones(2)
+    deleted.delete()
+    assert multiple(lambda b: settings.a * b[1]) == 2
+    assert multiple(lambda b: huge % 7 * b[1]) == huge % 7
+    assert multiple(lambda b, unused=deleted: b[1]) == 1
+    close(js.mle(lambda p, y: -((y - p.mean[0]) ** 2), Parameters(np.zeros(1)), X[:, 0]).coef, X[:, 0].mean())
+
+
+def with_slope(slope, kind):
+    """The identity, with another derivative."""
+    if kind == "reverse":
+        function = jax.custom_vjp(lambda x: x)
+        function.defvjp(lambda x: (x, None), lambda _, bar: (slope * bar,))
+    else:
+        function = jax.custom_jvp(lambda x: x)
+        function.defjvp(lambda at, dot: (function(*at), slope * dot[0]))
+    return function
+
+
+@pytest.mark.parametrize("kind", ["forward", "reverse"])
+def test_a_changed_derivative_is_seen(kind):
+    def fit(slope):
+        function = with_slope(slope, kind)
+        return js.mle(lambda p, y: -((y - function(p[0])) ** 2) / 2, np.array([X[:, 0].mean()]), X[:, 0])
+
+    for slope in (1.0, 2.0):
+        curvature = slope**2 if kind == "forward" else slope  # A reverse rule is used once in a Hessian.
+        close(fit(slope).se, 1 / np.sqrt(curvature * len(X)))
+        if kind == "forward":
+            close(FIT.delta(with_slope(slope, kind)).se, slope * FIT.se)
+    assert len({stage("f", with_slope(2.0, kind), np.zeros(()))[0] for _ in range(2)}) == 1
 
 
 def test_a_fit_is_stored_with_its_own_function():

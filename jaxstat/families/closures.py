@@ -5,17 +5,22 @@ import dis
 import sys
 from collections.abc import Hashable
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import is_traced
 
 _LIBRARIES = frozenset({"jax", "jaxstat", "math", "numpy"})
+_KINDS_OF_LIBRARIES = _LIBRARIES | {"builtins", "jaxlib"}
 _PURE_BUILTINS = (abs, dict, enumerate, float, int, len, list, max, min, pow, range, sum, tuple, zip)
-_IMPURE_NAMES = frozenset({"config", "fromfile", "genfromtxt", "load", "loadtxt", "memmap"})
+_OWN_TRACES = {"checkpoint", "cond", "fori_loop", "jit", "map", "remat", "scan", "switch", "while_loop"}
+"""JAX keeps the trace of a function that these are given, even if what it reads has changed."""
+_IMPURE_NAMES = frozenset({*dir(np)} - {*dir(jnp)} | {"config", "fromfile", "load"} | _OWN_TRACES)
+"""What NumPy has beyond `jax.numpy` includes its random numbers and its readers of files."""
 _MOST_VALUES, _MOST_BYTES = 500, 1 << 16
 """Beyond these, reading takes as long as tracing."""
 
@@ -28,7 +33,7 @@ def content_key(value: Any) -> Hashable | None:
     """None unless it is made of plain functions, numbers, small arrays, containers, and JAX, NumPy and `math`."""
     try:
         return _Reader().read(value)
-    except (_Opaque, RecursionError):
+    except (_Opaque, RuntimeError):  # It refers to itself, or to an array that was deleted.
         return None
 
 
@@ -40,8 +45,8 @@ class _Reader:
         kind, self.count = type(value), self.count + 1
         if self.count > _MOST_VALUES or is_traced(value):
             raise _Opaque
-        if kind in (type(None), bool, int, float, str) or isinstance(value, np.dtype):
-            return kind, repr(value)
+        if kind in (NoneType, bool, int, float, str) or isinstance(value, np.dtype):
+            return kind, value.hex() if kind is float else value
         if kind in (tuple, list) or (isinstance(value, tuple) and _is_library(kind)):
             return kind, *map(self.read, value)
         if kind is dict:
@@ -49,7 +54,8 @@ class _Reader:
         if kind is partial:
             return kind, self.read((value.func, value.args, value.keywords))
         if kind is jax.tree_util.PyTreeDef:
-            return kind, self.read(value.unflatten(range(value.num_leaves)))
+            node = value.node_data()
+            return kind, self.read((node and node[0] is not NoneType and node, value.children()))
         if kind is np.ndarray or isinstance(value, (np.generic, jax.Array)):
             if getattr(value.dtype, "kind", "") not in tuple("biuf") or value.nbytes > _MOST_BYTES:
                 raise _Opaque
@@ -63,33 +69,34 @@ class _Reader:
 
 def _is_library(value: Any) -> bool:
     """One of their modules, or what one defines. What they make from a user's function is neither."""
+    if type(value).__module__.partition(".")[0] not in _KINDS_OF_LIBRARIES:  # Its attributes may run the user's code.
+        return False
     name = getattr(value, "__name__", None)
     if not isinstance(name, str) or name in _IMPURE_NAMES:
         return False
     home = name if isinstance(value, ModuleType) else str(getattr(value, "__module__", ""))
-    if home.partition(".")[0] not in _LIBRARIES or home.startswith("numpy.random"):
+    if home.partition(".")[0] not in _LIBRARIES or "random" in home.split("."):
         return any(value is function for function in _PURE_BUILTINS)
     return isinstance(value, ModuleType) or getattr(sys.modules.get(home), name, None) is value
 
 
 def _read_by(function: FunctionType) -> list[Any]:
-    names, attributes = _names(function.__code__)
+    names = _globals_of(function.__code__)
     try:
         values = [cell.cell_contents for cell in function.__closure__ or ()]
         values += [function.__globals__[n] if n in function.__globals__ else getattr(builtins, n) for n in names]
     except (ValueError, AttributeError) as error:  # A variable that is not set yet.
         raise _Opaque from error
-    if attributes & _IMPURE_NAMES or ("random" in attributes and any(value is np for value in values)):
-        raise _Opaque
     return [function.__defaults__, function.__kwdefaults__, *values]
 
 
 @lru_cache(maxsize=256)
-def _names(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that it reads, and all its names, with those of the functions inside it."""
-    steps, inner = list(dis.get_instructions(code)), [_names(c) for c in code.co_consts if isinstance(c, CodeType)]
+def _globals_of(code: CodeType) -> tuple[str, ...]:
+    """Those that it reads, and those that the functions inside it read."""
+    steps = list(dis.get_instructions(code))
     if any(step.opname in ("IMPORT_NAME", "LOAD_BUILD_CLASS", "STORE_GLOBAL") for step in steps):
         raise _Opaque
-    own = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
-    names = dict.fromkeys([*own, *(name for found, _ in inner for name in found)])
-    return tuple(names), frozenset(code.co_names).union(*(attributes for _, attributes in inner))
+    if not _IMPURE_NAMES.isdisjoint(code.co_names):
+        raise _Opaque
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _globals_of(part))
+    return tuple(dict.fromkeys([*(step.argval for step in steps if step.opname == "LOAD_GLOBAL"), *inner]))

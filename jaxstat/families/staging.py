@@ -5,9 +5,9 @@ variable that it reads has changed.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,28 @@ import numpy as np
 from jaxstat.backend import Array, allowing, is_64_bit, is_traced, run_compiled
 from jaxstat.errors import DataError
 from jaxstat.families.closures import content_key
-from jaxstat.families.fingerprints import fingerprint
+from jaxstat.families.derivatives import derivative_key
+from jaxstat.families.fingerprints import Fingerprint, fingerprint
 from jaxstat.families.programs import Code, lift_numbers
+
+
+class Trace(NamedTuple):
+    jaxpr: Any
+    constants: list[Array]
+    key: Fingerprint
+    derivatives: Hashable
 
 
 class Staged:
     """Call it with the traced values that the function closed over, and then the function's own arguments."""
 
-    def __init__(self, jaxpr: Any, constants: list[Array], types: list[jax.ShapeDtypeStruct], recipe: tuple) -> None:
-        self.jaxpr, self.constants, self.captured_types, self._recipe = jaxpr, constants, types, recipe
-        self._key = fingerprint(jaxpr, constants)
+    def __init__(self, trace: Trace, types: list[jax.ShapeDtypeStruct], recipe: tuple) -> None:
+        self.jaxpr, self.constants, self._key, self._derivatives = trace
+        self.captured_types, self._recipe = types, recipe
         self._hash = hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Staged) and self._key == other._key
+        return isinstance(other, Staged) and (self._key, self._derivatives) == (other._key, other._derivatives)
 
     def __hash__(self) -> int:
         return self._hash
@@ -56,7 +64,8 @@ class Staged:
         """`apply(function, values)`, compiled, for a function of one array that closes over no tracer."""
         with allowing(values.dtype):
             code, numbers = _lifted(self.jaxpr)
-        return run_compiled(_apply_code, (apply, code), values, self.constants, numbers, dtype=values.dtype)
+        static = apply, code, self._derivatives
+        return run_compiled(_apply_code, static, values, self.constants, numbers, dtype=values.dtype)
 
     def bind(self, captured: Sequence[Array], *arguments: Any) -> list[Any]:
         """The program's inputs: its constants as one list, and then each argument."""
@@ -69,8 +78,8 @@ class Staged:
 _lifted = lru_cache(maxsize=128)(lift_numbers)
 
 
-def _apply_code(static: tuple[Callable[..., Array], Code], values: Array, constants: list, numbers: list) -> Array:
-    apply, code = static
+def _apply_code(static: tuple[Callable, Code, Hashable], values: Array, constants: list, numbers: list) -> Array:
+    apply, code, _ = static
     return apply(lambda argument: code(constants, numbers, argument)[0], values)
 
 
@@ -88,7 +97,7 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     known = [] if content is None else _earlier_trace(content, scalar, precision, *recipe[2:])
     if known:
-        return Staged(known[0], known[1], [], recipe), []
+        return Staged(known[0], [], recipe), []
     try:
         traced, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -102,13 +111,15 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     captured = [value for value in traced.consts if is_traced(value)]
     constants = [None if is_traced(value) else np.array(value) for value in traced.consts]
     types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in captured]
-    known[:] = [] if captured else [traced.jaxpr, constants]
-    return Staged(traced.jaxpr, constants, types, recipe), captured
+    trace = Trace(traced.jaxpr, constants, fingerprint(traced.jaxpr, constants), derivative_key(traced.jaxpr))
+    if content is not None and not captured and content_key(function) == content:  # It may change what it reads.
+        known.append(trace)
+    return Staged(trace, types, recipe), captured
 
 
 @lru_cache(maxsize=128)
-def _earlier_trace(*key: Any) -> list[Any]:
-    """Empty, until a program and its constants are put in it."""
+def _earlier_trace(*key: Any) -> list[Trace]:
+    """Empty, until a trace is put in it."""
     return []
 
 
