@@ -40,10 +40,10 @@ class _Estimator(BaseEstimator):
     def _labelled(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         X, y = self._training(X, y)
         check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise DataError("y has only one class")
-        return X, codes
+        return X, self.classes_.searchsorted(y)
 
     def _rows(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

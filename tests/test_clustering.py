@@ -98,3 +98,9 @@ def test_rows_that_differ_by_rounding_are_not_distinct():
 def test_precomputed_distances_may_round_below_zero():
     unit = blobs(40) / np.linalg.norm(blobs(40), axis=1, keepdims=True)
     close(js.hclust(1 - unit @ unit.T, metric="precomputed").heights, js.hclust(unit, metric="cosine").heights)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "seuclidean"])
+def test_a_wide_table_has_scipys_tree(metric):
+    X = np.random.default_rng(0).normal(size=(333, 170))
+    assert np.array_equal(js.hclust(X, metric=metric).merges, hierarchy.linkage(X, "complete", metric))

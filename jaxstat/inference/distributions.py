@@ -31,7 +31,7 @@ def f_critical(tail: Array, df1: Array, df2: Array) -> Array:
         return _traced_critical(*_as_floats(tail, df1, df2))
     # The members of a batch mostly share their degrees of freedom.
     tail, df1, df2 = (
-        np.ravel(value)[0] if np.size(value) and np.ptp(np.nan_to_num(value)) == 0 else value
+        np.ravel(value)[0] if np.size(value) and every(value == np.ravel(value)[0]) else value
         for value in (tail, df1, df2)
     )
     if np.all(np.isinf(df2)):

@@ -46,8 +46,8 @@ def entries(pca: PCA) -> Array:
 
 
 def _titles(pca: PCA) -> list[str]:
-    components = range(pca.n_components)
-    return [f"variance[{k}]" for k in components] + [f"loading[{name}, {k}]" for k in components for name in pca.names]
+    components, names = range(pca.n_components), pca.names
+    return [f"variance[{k}]" for k in components] + [f"loading[{name}, {k}]" for k in components for name in names]
 
 
 @host_arithmetic()
@@ -102,7 +102,7 @@ class ComponentBootstrap(Bootstrap):
     @property
     def variances(self) -> Any:
         """`(reps, k)`."""
-        return self.draws[:, : sum(name.startswith("variance[") for name in self.names)]
+        return self.draws[:, : next(k for k, name in enumerate(self.names) if name.startswith("loading["))]
 
     @property
     def loadings(self) -> Any:

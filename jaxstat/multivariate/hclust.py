@@ -7,7 +7,7 @@ import numpy as np
 from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import is_pandas
 from jaxstat.data.variables import read_table
-from jaxstat.engine.blocks import spans
+from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.memory import check_memory
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.results.base import Result
@@ -31,7 +31,7 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
         metric: One of SciPy's, or "manhattan"; or "precomputed" if `X` is a square matrix of distances.
     """
     from scipy.cluster import hierarchy
-    from scipy.spatial.distance import pdist, squareform
+    from scipy.spatial.distance import squareform
 
     check_choice("linkage", linkage, _LINKAGES)
     check_choice("metric", metric, _METRICS)
@@ -51,7 +51,7 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
     else:
         try:
             with np.errstate(all="ignore"):
-                distances = pdist(values, "cityblock" if metric == "manhattan" else metric)
+                distances = _distances(values, "cityblock" if metric == "manhattan" else metric)
         except (ValueError, np.linalg.LinAlgError) as error:
             raise DataError(f"the {metric} distance is not defined for these data: {error}") from error
         if not np.isfinite(distances.sum()):
@@ -59,6 +59,25 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
     labels = X.index if is_pandas(X) else None
     merges = hierarchy.linkage(distances, linkage)
     return Tree((linkage, metric, None if labels is None else tuple(map(str, labels))), merges)
+
+
+def _distances(values: np.ndarray, metric: str) -> np.ndarray:
+    """SciPy's `pdist`, on every core where that pays and the metric learns nothing from the other rows."""
+    from scipy.spatial.distance import cdist, pdist
+
+    n, p = values.shape
+    if p < 40 or n * n * p < 1 << 24 or metric not in ("euclidean", "sqeuclidean", "cityblock", "chebyshev"):
+        return pdist(values, metric)
+    values, distances = np.ascontiguousarray(values, np.float64), np.empty(n * (n - 1) // 2)
+
+    def fill(at: slice) -> None:
+        # With the later rows outermost, the block's own stay in the cache.
+        for i, row in enumerate(cdist(values[at.start :], values[at], metric).T, at.start):
+            first = i * n - i * (i + 1) // 2
+            distances[first : first + n - 1 - i] = row[i + 1 - at.start :]
+
+    run_blocks(fill, spans(n, 32), "measuring")
+    return distances
 
 
 def _check_distances(matrix: np.ndarray) -> None:

@@ -159,8 +159,8 @@ class Inference(Result):
     def _positions(self, names: Any) -> list[int]:
         known = self.names
         wanted = range(len(known)) if names is None else [names] if np.ndim(names) == 0 else list(names)
-        for name in wanted:
-            if name not in known and not (is_whole(name, 0) and int(name) < len(known)):
+        for name in wanted if names is not None else ():
+            if not (name in known if isinstance(name, str) else is_whole(name, 0) and int(name) < len(known)):
                 near = difflib.get_close_matches(str(name), known, 3) or known[:8]
                 raise DataError(f"there is no coefficient {name!r}; the names include {', '.join(map(repr, near))}")
         positions = [known.index(name) if isinstance(name, str) else int(name) for name in wanted]
