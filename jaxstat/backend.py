@@ -189,7 +189,8 @@ def _executable(function: Callable[..., Any], static: Hashable, structure: Any, 
     arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind[:2], sharding=kind[2]) for kind in types])
     on_cpu = next(iter(types[0][2].device_set)).platform == "cpu"
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if on_cpu else {}
-    with jax.default_matmul_precision("highest"):
+    # A CPU's products keep every digit anyway, and are quicker unpinned (see `thin_product`).
+    with jax.default_matmul_precision("default" if on_cpu else "highest"):
         return jax.jit(partial(function, static)).lower(*arguments).compile(options)
 
 

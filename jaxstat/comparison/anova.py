@@ -16,6 +16,7 @@ from jaxstat.inference.manova import multivariate_tests
 from jaxstat.results.base import TRACED
 from jaxstat.results.fit import Fit
 from jaxstat.results.multiple import MultivariateFit
+from jaxstat.results.tables import labelled_members
 from jaxstat.selection.criteria import prepare
 from jaxstat.selection.space import Space
 
@@ -63,8 +64,7 @@ def anova(fit: Any, type: int = 2) -> "pd.DataFrame":
         columns = method(fit, terms, X, sets)
     index = pd.Index(np.array(terms.names, object)[tested], name="term")
     if np.ndim(fit.status):
-        members = pd.Index(design._member_labels or range(len(fit)), tupleize_cols=False, name="member")
-        index = pd.MultiIndex.from_product([members, index])
+        index = pd.MultiIndex.from_product([labelled_members(design._member_labels, len(fit)), index])
     return pd.DataFrame({name: np.ravel(values, "F") for name, values in columns.items()}, index)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxstat.backend import Array, fetch, is_traced
+from jaxstat.backend import Array, fetch, is_traced, namespace
 from jaxstat.engine.checksums import checksum
 from jaxstat.engine.devices import stays_on_device
 from jaxstat.engine.problem import Problem
@@ -73,6 +73,21 @@ def check_rows(values: Array, name: str, n: int) -> None:
     if len(shape) == 2 and shape[0] == n:
         fix = f": pass {name}.ravel() or {name}[:, 0]" if shape[1] == 1 else f": transpose it, {name}.T, for a batch"
     raise DataError(f"{name} has shape {shape}, but its last axis must be the {n} rows of the design{fix}")
+
+
+def for_each_row(values: Array, name: str, n: int) -> Array:
+    """A row option, of which one number serves for all the rows."""
+    values = namespace(values).broadcast_to(values, (n,)) if values.ndim == 0 else values
+    check_rows(values, name, n)
+    return values
+
+
+def rows_of_any_member(problem: Problem) -> np.ndarray:
+    """Those that the responses and the row options leave to some member."""
+    used = np.ones(problem.X.shape[-2], bool)
+    for name, values in problem.vectors.items():
+        used &= np.atleast_2d(values > 0 if name in ("weights", "freq", "trials") else np.isfinite(values)).any(0)
+    return used
 
 
 def align_batches(problem: Problem) -> Problem:

@@ -53,6 +53,10 @@ class Coding:
     times: tuple[str, ...]
     """The columns that are."""
 
+    @classmethod
+    def plain(cls, columns: tuple[str, ...], intercept: bool, times: list[str]) -> "Coding":
+        return cls(("Intercept",) * intercept + columns, intercept, columns, None, {}, tuple(times), tuple(times))
+
     def factor_of(self, name: str) -> str | None:
         """The factor, `g` or `C(g, ...)`, whose levels are this column's values."""
         spellings = (f"C({name})", f"C({name},", f"C(`{name}`")
@@ -86,10 +90,7 @@ def learn_coding(
     columns, context = side.resolve(frame, scope)
     if side.plain is not None and not any(frame[name].is_categorical for name in columns):
         check_design_size(len(frame), dict.fromkeys(columns, 1))
-        in_days = tuple(name for name in columns if frame[name].is_time)
-        coding = Coding(
-            ("Intercept",) * side.intercept + side.plain, side.intercept, side.plain, None, {}, in_days, in_days
-        )
+        coding = Coding.plain(side.plain, side.intercept, [name for name in columns if frame[name].is_time])
         return coding, coding.design(frame)
     complete = _complete(frame, columns, usable)
     if not complete.any():

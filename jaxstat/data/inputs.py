@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import align_batches, as_numbers, check_rows, is_pandas
+from jaxstat.backend import Array, is_traced
+from jaxstat.data.arrays import align_batches, as_numbers, check_rows, for_each_row, is_pandas
 from jaxstat.data.limits import check_width
 from jaxstat.engine.groups import Groups
 from jaxstat.engine.problem import Problem
@@ -116,9 +116,7 @@ def read_inputs(
     if response.shape[-1:] != (n,) and X.shape[-1:] == response.shape[-1:] and response.ndim == 1:
         raise DataError(f"X has shape {X.shape} and y has {len(response)} rows: X needs a row for each; transpose it")
     check_rows(response, "y", n)
-    for option, values in fields.items():
-        fields[option] = values = namespace(values).broadcast_to(values, (n,)) if values.ndim == 0 else values
-        check_rows(values, option, n)
+    fields = {option: for_each_row(values, option, n) for option, values in fields.items()}
     if "cluster" in fields and (is_traced(fields["cluster"]) or np.isnan(fields["cluster"]).any()):
         response = response + 0 * fields["cluster"]
     problem = Problem(X, response, **fields) if several else align_batches(Problem(X, response, **fields))
@@ -252,8 +250,7 @@ def _given_design(
 
     columns = tuple(name for name in frame.names if all(name != column for _, column in named))
     intercept = (intercept is None or bool(intercept)) and "Intercept" not in columns
-    in_days = tuple(name for name in columns if frame[name].is_time)
-    coding = Coding(("Intercept",) * intercept + columns, intercept, columns, None, {}, in_days, in_days)
+    coding = Coding.plain(columns, intercept, [name for name in columns if frame[name].is_time])
     return coding.design(frame), labels._replace(names=coding.names, intercept=intercept, coding=coding)
 
 

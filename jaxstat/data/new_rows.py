@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import check_rows
+from jaxstat.backend import Array, is_traced
+from jaxstat.data.arrays import for_each_row
 from jaxstat.data.inputs import Labels, check_alignment, design_array, group_column, open_frame, row_option
 from jaxstat.engine.groups import Groups
 from jaxstat.errors import DataError
@@ -42,9 +42,7 @@ def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bo
     offset, by = option("offset", offset, had_offset), option("by", by, groups is not None)
     check_alignment(frame, {"offset": offset, "by": by})
     if offset is not None:
-        offset = row_option(offset, "offset", frame)
-        offset = namespace(offset).broadcast_to(offset, (n,)) if offset.ndim == 0 else offset
-        check_rows(offset, "offset", n)
+        offset = for_each_row(row_option(offset, "offset", frame), "offset", n)
         refuse_infinite(offset[..., None], lambda _: "offset")
     return NewRows(X, offset, None if groups is None else _group_codes(by, frame, groups, n))
 
@@ -57,9 +55,7 @@ def read_new_weights(new: Any, given: Any, own: Array, labels: Labels, n: int) -
     if given is None and (frame is None or named is None or named not in frame):
         raise DataError("the fit had weights=, so pass weights= for the new observations too")
     check_alignment(frame, {"weights": given})
-    weights = row_option(named if given is None else given, "weights", frame)
-    weights = namespace(weights).broadcast_to(weights, (n,)) if weights.ndim == 0 else weights
-    check_rows(weights, "weights", n)
+    weights = for_each_row(row_option(named if given is None else given, "weights", frame), "weights", n)
     if not is_traced(weights) and (weights < 0).any():
         raise DataError("weights must be zero or more")
     return weights

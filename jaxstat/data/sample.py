@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import as_numbers, check_rows, is_pandas
+from jaxstat.data.arrays import as_numbers, for_each_row, is_pandas
 from jaxstat.data.inputs import check_alignment, cluster_codes, open_frame, row_option
 from jaxstat.engine.general import FREE, POSITIVE, UNIT, Sample
 from jaxstat.errors import DataError, check_choice
@@ -109,8 +109,7 @@ def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sa
         if isinstance(given, str) and frame is None:
             raise DataError(f"{name}={given!r} names a column, but data has none; pass an array")
         field = cluster_codes(given, frame) if name == "cluster" else row_option(given, name, frame)
-        field = namespace(field).broadcast_to(field, (n,)) if field.ndim == 0 else field
-        check_rows(field, name, n)
+        field = for_each_row(field, name, n)
         if field.ndim > 1:
             raise DataError(f"{name} has shape {field.shape}; mle takes one value a row, and batches through jax.vmap")
         fields[name] = field.astype(dtype)

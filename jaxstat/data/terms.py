@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from formulaic import SimpleFormula
 
+from jaxstat.data.arrays import rows_of_any_member
 from jaxstat.data.coding import Coding, learn_coding, recode
 from jaxstat.data.formula import parse, side_of
 from jaxstat.data.inputs import Inputs, Labels, weightless_rows
@@ -92,9 +93,7 @@ def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = F
 
     # A term whose margin is not in the formula takes in that margin's columns, and other terms then lack them.
     parts = (part for entry in spec.structure or () for scoped in entry.scoped_terms for part in scoped.factors)
-    usable = np.ones(len(X), bool)
-    for name, values in problem.vectors.items():
-        usable &= np.atleast_2d(values > 0 if name in ("weights", "freq", "trials") else ~np.isnan(values)).any(0)
+    usable = rows_of_any_member(problem)
     if sum_coded:
         blocks = recode(labels.coding, frame, terms, usable, True)
     elif any(not part.reduced and is_factor(part.factor.expr) for part in parts):
@@ -122,8 +121,7 @@ def with_terms(inputs: Inputs, chosen: np.ndarray) -> Inputs:
         kept = tuple(labels.names[labels.intercept + i] for i in positions)
         names, X, written = labels.names[: labels.intercept] + kept, problem.X[:, positions], list(map(_quoted, kept))
         if coding is not None:
-            in_days = tuple(name for name in coding.in_days if name in kept)
-            coding = Coding(names, labels.intercept, kept, None, {}, in_days, in_days)
+            coding = Coding.plain(kept, labels.intercept, [name for name in coding.times if name in kept])
     formula = labels.formula
     if formula is not None:
         right = " + ".join(["0"] * (not labels.intercept) + written) or "1"

@@ -11,7 +11,7 @@ from jaxstat.backend import Array, aligned_empty, namespace
 from jaxstat.engine.blocks import run_blocks, spans, sum_tiles
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.memory import block_elements
-from jaxstat.engine.products import is_long, long_product, weighted_products
+from jaxstat.engine.products import is_long, long_product, thin_product, weighted_products
 
 NEAR_ORIGIN = 3.0
 """In spreads: a column whose mean is within this of zero costs its products at most one digit if it is not centred."""
@@ -48,11 +48,9 @@ class Stacked(NamedTuple):
         return namespace(coef).einsum("bpn,bp->bn", self.columns, coef)
 
     def score(self, slope: Array) -> Array:
-        if isinstance(self.columns, np.ndarray):
-            return (self.columns @ slope[..., None])[..., 0]
-        if is_long(self.columns):
+        if not isinstance(self.columns, np.ndarray) and is_long(self.columns):
             return long_product(self.columns, slope[..., None, :])[..., 0]
-        return namespace(slope).einsum("...pn,...n->...p", self.columns, slope)
+        return thin_product(self.columns, slope[..., None])[..., 0]
 
     def information(self, curvature: Array) -> Array:
         if namespace(self.columns, curvature) is np or is_long(curvature) or self.columns.shape[-2] >= 2 * WIDE_FROM:
@@ -168,10 +166,7 @@ class Bordered(NamedTuple):
 
 
 class RowBlock(NamedTuple):
-    """Some rows of one member's `X`, as the caller stores them. The intercept and the centring are implied.
-
-    Products use `dot`, which lets other threads run; NumPy's `@` holds the interpreter when its result is small.
-    """
+    """Some rows of one member's `X`, as the caller stores them. The intercept and the centring are implied."""
 
     X: Array
     shift: Array
@@ -183,12 +178,12 @@ class RowBlock(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         if self.shift is None:
-            return self.X.dot(coef[0])[None]
+            return thin_product(self.X, coef[0])[None]
         slopes = coef[0, 1:]
-        return (self.X.dot(slopes) + (coef[0, 0] - self.shift @ slopes))[None]
+        return (thin_product(self.X, slopes) + (coef[0, 0] - self.shift @ slopes))[None]
 
     def score(self, slope: Array) -> Array:
-        product = slope[0].dot(self.X)
+        product = thin_product(slope[0], self.X)
         if self.shift is None:
             return product[None]
         total = slope.sum(-1)
@@ -204,7 +199,7 @@ class RowBlock(NamedTuple):
             inner = weighted_products(rows.T, weight)
         if self.shift is None:
             return inner[None]
-        total, border = weight.sum(keepdims=True), weight.dot(rows)
+        total, border = weight.sum(keepdims=True), thin_product(weight, rows)
         if self.near:
             half = border - total / 2 * self.shift
             inner, border = (
@@ -242,7 +237,9 @@ def to_columns(X: Array, intercept: bool) -> Array:
 
 def row_totals(values: Array) -> Array:
     """The sum over the last axis. As a product it is one operation for XLA, where a long sum is three."""
-    return values.sum(-1) if isinstance(values, np.ndarray) else values @ np.ones(values.shape[-1], values.dtype)
+    if isinstance(values, np.ndarray):
+        return values.sum(-1)
+    return thin_product(values, np.ones(values.shape[-1], values.dtype))
 
 
 def centre(columns: Array, used: Array, intercept: bool) -> tuple[Array, Array]:

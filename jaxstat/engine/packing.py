@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, aligned_empty, namespace
-from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
+from jaxstat.engine.problem import HARMLESS_RESPONSE, ROW_FIELDS, Gaps, Problem, Rows, Settings, Solution
 
 
 def fill_out(values: Array, shape: tuple[int, ...], filler: float, dtype: Any = None) -> Array:
@@ -36,6 +36,13 @@ def pad(problem: Problem, count: int, length: int, dtype: np.dtype) -> Problem:
 
     fields = zip(Problem._fields, problem, problem.batched, strict=True)
     return Problem(*(None if field is None else padded(name, field, batched) for name, field, batched in fields))
+
+
+def pad_rows(rows: Rows, length: int, dtype: np.dtype) -> Rows:
+    """Clean rows without any ridge, filled out with rows of weight zero."""
+    fields = zip(rows[:3], (HARMLESS_RESPONSE, 0, 0), strict=True)
+    y, weight, offset = (None if a is None else fill_out(a, (len(a), length), filler, dtype) for a, filler in fields)
+    return Rows(y, weight, offset, None, None if rows.parameters is None else rows.parameters.astype(dtype))
 
 
 def pack(solution: tuple[Any, ...]) -> Array:

@@ -25,6 +25,17 @@ def _is_for_blas(matrix: Array, vector: Array) -> bool:
     return type(matrix) is type(vector) is np.ndarray and matrix.shape[-1] * matrix.shape[-2] > 1024
 
 
+def thin_product(first: Array, second: Array) -> Array:
+    """`first @ second`, where one is a vector or has one column.
+
+    NumPy's `dot` lets other threads run, where its `@` holds the interpreter if the result is small. Pinned to the
+    highest precision, which only single precision needs, newer XLA would add a CPU's terms one by one.
+    """
+    if namespace(first, second) is np:
+        return first.dot(second) if max(first.ndim, second.ndim) < 3 else first @ second
+    return jnp.matmul(first, second, precision="default" if jnp.result_type(first, second) == np.float64 else None)
+
+
 def column_squares(matrix: Array) -> Array:
     return np.einsum("...pn,...pn->...n", matrix, matrix) if type(matrix) is np.ndarray else (matrix**2).sum(-2)
 

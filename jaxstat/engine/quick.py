@@ -16,6 +16,7 @@ from jaxstat.engine.narrow import is_resolved
 from jaxstat.engine.newton import Curvature, Guess, Iterate, Policy, newton
 from jaxstat.engine.overdispersion import Peak, add_theta
 from jaxstat.engine.problem import Census, Problem, Rows, Settings, Solution, clean_rows, design_row_sizes, recentre
+from jaxstat.engine.products import thin_product
 from jaxstat.engine.sources import InMemory, Source, Tiled
 from jaxstat.engine.starts import default_start, total_value, with_extras
 from jaxstat.errors import Status
@@ -122,7 +123,7 @@ def fit_stacked(settings: Settings, problem: Problem, count: int, rough: bool = 
     """`count` members, each with its own design."""
     xp = namespace(*problem)
     columns = to_columns(problem.X if problem.X.ndim == 3 else problem.X[None], settings.intercept)
-    rows, census = member_rows(problem, settings, xp.abs(columns).sum(-2), count)
+    rows, census = member_rows(problem, settings, thin_product(np.ones(columns.shape[-2], columns.dtype), xp.abs(columns)), count)
     used = rows.weight > 0
     centred, shift = centre(columns, used, settings.intercept)
     squares = row_totals(centred * centred)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxstat.backend import fetch, is_traced
-from jaxstat.data.arrays import align_batches, retain
+from jaxstat.data.arrays import align_batches, retain, rows_of_any_member
 from jaxstat.data.faults import raise_first_fault
 from jaxstat.data.inputs import Inputs
 from jaxstat.engine.groups import Groups
@@ -59,9 +59,7 @@ def _among_hosts(settings: Settings, problem: Problem, groups: Groups | None) ->
 
 def _identified_columns(settings: Settings, problem: Problem, groups: Groups | None) -> tuple[bool, ...]:
     """The columns that are not aliased in all the members' rows together."""
-    used = np.isfinite(problem.X).all(-1) & (groups is None or groups.codes >= 0)
-    for name, values in problem.vectors.items():
-        used &= np.atleast_2d(values > 0 if name in ("weights", "freq", "trials") else np.isfinite(values)).any(0)
+    used = rows_of_any_member(problem) & np.isfinite(problem.X).all(-1) & (groups is None or groups.codes >= 0)
     y = np.where(used, 0, np.nan)
     gaps = solve(
         Settings(get_family("gaussian"), settings.intercept, settings.dtype, settings.tol, 1), Problem(problem.X, y)

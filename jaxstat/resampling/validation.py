@@ -15,7 +15,7 @@ from jaxstat.resampling.held_out import held_out_loss
 from jaxstat.resampling.schemes import row_labels
 from jaxstat.results.base import TRACED, Result
 from jaxstat.results.model import ModelFit
-from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, number, status_counts
+from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, labelled_members, number, status_counts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -167,9 +167,7 @@ class CrossValidation(Result):
         import pandas as pd
 
         fields = {name: np.ravel(getattr(self, name)) for name in ("loss", "se", "status")}
-        return pd.DataFrame(
-            fields, pd.Index(self._static.members or range(np.size(self.loss)), tupleize_cols=False, name="member")
-        )
+        return pd.DataFrame(fields, labelled_members(self._static.members, np.size(self.loss)))
 
     def _describe(self) -> Summary:
         shown = self.table()[: 4 * MAX_PRINTED_MEMBERS]

@@ -66,6 +66,12 @@ def member_index(lead: tuple[int, ...], inner: Any) -> Any:
     )
 
 
+def labelled_members(labels: tuple | None, size: int) -> Any:
+    import pandas as pd
+
+    return pd.Index(labels or range(size), tupleize_cols=False, name="member")
+
+
 def entry_names(label: str, shape: tuple[int, ...]) -> tuple[str, ...]:
     label = label if label and not label[0].isdigit() else f"statistic{label}"
     return tuple(f"{label}{list(at) or ''}" for at in np.ndindex(shape))

@@ -16,9 +16,8 @@ from jaxstat.engine.kernels import quick_block_size
 from jaxstat.engine.linalg import inverse_root
 from jaxstat.engine.memory import block_elements, check_memory
 from jaxstat.engine.narrow import less_typical_row
-from jaxstat.engine.packing import fill_out
+from jaxstat.engine.packing import fill_out, pad_rows
 from jaxstat.engine.predictor import whitened
-from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows
 from jaxstat.engine.products import column_squares, weighted_products
 from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import Status
@@ -176,18 +175,16 @@ def _kernel_type(columns: Array, dtype: Any) -> Any:
 
 def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> None:
     settings, data, index = fit._static.settings, fit._data.astype(fit._static.settings.dtype), _waiting(found)
-    _, (y, weight, offset, _, parameters), _, partition = prepare(settings, data, 1)
+    _, rows, _, partition = prepare(settings, data, 1)
     basis, length = partition.basis, padded_length(max(len(candidates), 8), 16)
 
-    def padded(values: Array, filler: float = 0) -> Array:
-        return None if values is None else fill_out(values, (len(values), length), filler, settings.dtype)
-
-    rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight), padded(offset), None, parameters)
-    freq = padded(np.where(weight > 0, 1 if data.freq is None else data.freq, 0))
+    freq = np.where(rows.weight > 0, 1 if data.freq is None else data.freq, 0)
+    columns, freq = (fill_out(a, (len(a), length), 0, settings.dtype) for a in (basis.columns[0], freq))
+    rows = pad_rows(rows, length, settings.dtype)
     coef = basis.coordinates(fit._solution.coef[None], fit._solution.shift[None])
     # Sums of squares and likelihood ratios are small differences of large totals, and stay in the host's precision.
     inner = settings.for_kernels() if test == "wald" and not settings.family.is_least_squares else settings
-    base = replicate(Base(Shared.of(padded(basis.columns[0])), rows, freq, coef, basis.dropped), inner.dtype)
+    base = replicate(Base(Shared.of(columns), rows, freq, coef, basis.dropped), inner.dtype)
     block = fair_block(quick_block_size(length, coef.shape[-1] + 1, True), len(index))
 
     def load(index: np.ndarray, at: slice) -> Array:

@@ -11,8 +11,8 @@ from jaxstat.engine.kernels import host_block_size, quick_block_size
 from jaxstat.engine.likelihood import Likelihood
 from jaxstat.engine.masked import Common, fit_masked, longest_row
 from jaxstat.engine.memory import block_elements, floor_power
-from jaxstat.engine.packing import fill_out
-from jaxstat.engine.problem import HARMLESS_RESPONSE, Rows, unfitted
+from jaxstat.engine.packing import fill_out, pad_rows
+from jaxstat.engine.problem import unfitted
 from jaxstat.engine.sources import InMemory
 from jaxstat.engine.starts import default_start
 from jaxstat.engine.triangle import Standardized, Triangle
@@ -35,13 +35,8 @@ class Workbench:
         largest = max(quick_block_size(self.length, p, True), floor_power(min(8, 128 * block_elements() // n)))
         self.block = min(largest, max(-(-batch // lanes()), 4)) if self.compiled else 2 * largest
 
-        def padded(values: Array, filler: float) -> Array:
-            return None if values is None else fill_out(values, (len(values), self.length), filler, settings.dtype)
-
-        y, weight, offset, _, parameters = space.rows
-        parameters = None if parameters is None else parameters.astype(settings.dtype)
-        rows = Rows(padded(y, HARMLESS_RESPONSE), padded(weight, 0), padded(offset, 0), None, parameters)
-        columns = padded(design.columns, 0)
+        rows, y = pad_rows(space.rows, self.length, settings.dtype), space.rows.y
+        columns = fill_out(design.columns, (p, self.length), 0, settings.dtype)
         # A table of products pays for itself only if it is small or many Hessians are formed.
         tabulate = fits > p * p or n * p * p < 1 << 19
         self.common = Common(Shared.of(columns) if tabulate else Shared(columns, None), rows, longest_row(columns))

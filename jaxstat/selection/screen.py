@@ -16,7 +16,7 @@ from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError, FitWarning, check_choice
 from jaxstat.results.base import TRACED, Deferred, Result, derived
 from jaxstat.results.fit import Fit
-from jaxstat.results.tables import Summary, number, status_counts
+from jaxstat.results.tables import Summary, labelled_members, number, status_counts
 from jaxstat.selection.additions import add_each
 
 if TYPE_CHECKING:
@@ -151,8 +151,7 @@ class Screen(Result):
 
         index = pd.Index(self.names, name="candidate")
         if self.status.ndim > 1:
-            members = pd.Index(self._static.members or range(len(self.status)), tupleize_cols=False, name="member")
-            index = pd.MultiIndex.from_product([members, index])
+            index = pd.MultiIndex.from_product([labelled_members(self._static.members, len(self.status)), index])
         fields = ("coef", "se", "stat", "pvalue", "status")
         return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in fields}, index)
 
