@@ -123,7 +123,9 @@ def fit_stacked(settings: Settings, problem: Problem, count: int, rough: bool = 
     """`count` members, each with its own design."""
     xp = namespace(*problem)
     columns = to_columns(problem.X if problem.X.ndim == 3 else problem.X[None], settings.intercept)
-    rows, census = member_rows(problem, settings, thin_product(np.ones(columns.shape[-2], columns.dtype), xp.abs(columns)), count)
+    rows, census = member_rows(
+        problem, settings, thin_product(np.ones(columns.shape[-2], columns.dtype), xp.abs(columns)), count
+    )
     used = rows.weight > 0
     centred, shift = centre(columns, used, settings.intercept)
     squares = row_totals(centred * centred)

@@ -150,7 +150,7 @@ class derived(Generic[T]):
     """A property that is computed once, in NumPy, unless the result is traced. It answers in the result's own kind."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute = compute
+        self.compute, self.quietly = compute, np.errstate(all="ignore")(compute)
         self.name = compute.__name__
         self.__doc__ = compute.__doc__
 
@@ -163,8 +163,7 @@ class derived(Generic[T]):
                 return result._form.deliver(self.compute(result._unrounded()))
         if result._place == DEVICE or result._single:
             return result._form.deliver(getattr(result._on_host, self.name))
-        with np.errstate(all="ignore"):
-            value: Any = self.compute(result)
+        value: Any = self.quietly(result)
         if isinstance(value, np.ndarray):
             value = value[()]
             if value.ndim:
