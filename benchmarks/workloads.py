@@ -1,5 +1,6 @@
 """The workloads. To add one, write a function that returns a `Workload` and register it with its floor and goal."""
 
+import compileall
 import subprocess
 import sys
 import warnings
@@ -114,6 +115,8 @@ def small(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
 @workload(0.6, 1)
 def cold(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """new process: import, fit a formula, print"""
+    # An installed package is byte-compiled, as the peer is. A checkout may not be.
+    compileall.compile_dir(str(files("jaxstat")), quiet=1)
     setup = f"import pandas as pd; d = pd.read_csv({str(files('jaxstat.datasets') / 'election.csv')!r})"
     formula = repr("vote ~ self_lr + age + C(party)")
 

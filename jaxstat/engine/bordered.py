@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxstat.backend import Array
 from jaxstat.engine.designs import Bordered, Shared, row_totals
@@ -39,13 +40,14 @@ def fit_bordered(static: tuple[Settings, str, bool], columns: Array, base: Base)
     or score statistic, the number of observations, and 1 if these are certain.
     """
     settings, test, holed = static
-    family, own = settings.family, columns.T.astype(settings.dtype)
+    # Without the barrier, XLA would keep the columns as they came, and transpose what it makes of them several times.
+    family, own = settings.family, lax.optimization_barrier(columns.T).astype(settings.dtype)
     present = (base.rows.weight > 0) & ~jnp.isnan(own) if holed else base.rows.weight > 0
     rows, used = base.rows._replace(weight=jnp.where(present, base.rows.weight, 0)), row_totals(1.0 * present)
     shift = settings.intercept * row_totals(jnp.where(present, own, 0)) / used
     own = jnp.where(present, own - shift[:, None], 0)
     scale = column_scale(jnp.vecdot(own, own) / used, shift).astype(settings.dtype)
-    own = own.astype(settings.dtype) / scale[:, None]
+    own = own.astype(settings.dtype) * (1 / scale)[:, None]
 
     policy, coef, ones = quick_policy(settings, True), base.coef, jnp.ones_like(base.coef)
     null, found = Likelihood(InMemory(base.design, rows, ones, base.dropped), family), jnp.ones(len(own), bool)

@@ -193,12 +193,11 @@ def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) 
             columns = less_typical_row(columns)[0]
         return fill_out(columns, (length, block), 0, _kernel_type(columns, inner.dtype))
 
-    def store(index: np.ndarray, at: slice, packed: np.ndarray) -> None:
-        found.store((0, index[at]), *_inference(fit, test, int(basis.kept.sum()), *packed.T.astype(float)))
-
     def fit_all(index: np.ndarray, holed: bool) -> None:
-        steps, blocks = (partial(load, index), partial(store, index)), spans(len(index), block)
-        run_members(fit_bordered, (inner, test, holed), (base,), *steps, blocks, inner.dtype, "screening")
+        packed = np.empty((len(index), 6))
+        steps = partial(load, index), packed.__setitem__, spans(len(index), block)
+        run_members(fit_bordered, (inner, test, holed), (base,), *steps, inner.dtype, "screening")
+        found.store((0, index), *_inference(fit, test, int(basis.kept.sum()), *packed.T))
 
     def has_holes(index: np.ndarray) -> bool:
         return any(np.isnan(_read(candidates, index[at]).max()) for at in spans(len(index), block))
