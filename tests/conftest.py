@@ -10,18 +10,8 @@ plt.switch_backend("Agg")
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
-# These spend their time compiling large programs for a few rows, so machine code is not optimised for them.
-COMPILE_BOUND = (
-    "transforms",
-    "families",
-    "mle",
-    "multiple",
-    "linear_model",
-    "inference",
-    "quantile",
-    "docs",
-    "hard_fits",
-)
+# The other files spend their time compiling large programs for a few rows, so their machine code is not optimised.
+OPTIMISED = ("batches", "bootstrap", "devices", "large", "regression", "simulation", "single_precision", "streaming")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +22,6 @@ def close_figures():
 
 @pytest.fixture(autouse=True, scope="module")
 def compiled_code(request):
-    jax.config.update("jax_disable_most_optimizations", request.module.__name__.removeprefix("test_") in COMPILE_BOUND)
+    jax.config.update("jax_disable_most_optimizations", request.module.__name__.removeprefix("test_") not in OPTIMISED)
     yield
     jax.clear_caches()
