@@ -8,7 +8,7 @@ demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
-	$(BIN)/python -m pytest $(PARALLEL)
+	$(BIN)/python -m pytest --quick-compile $(PARALLEL)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

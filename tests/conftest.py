@@ -6,12 +6,19 @@ import pytest
 
 plt.switch_backend("Agg")
 
-# On JAX 0.10 this halves the time spent compiling. The conformance cases run without it.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-
-# The other files spend their time compiling large programs for a few rows, so their machine code is not optimised.
+# These files run for longer than they compile, so their machine code is always optimised.
 OPTIMISED = ("batches", "bootstrap", "devices", "large", "regression", "simulation", "single_precision", "streaming")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile", action="store_true", help="compile sooner, to code that rounds unlike the users' own"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--quick-compile") and jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +29,7 @@ def close_figures():
 
 @pytest.fixture(autouse=True, scope="module")
 def compiled_code(request):
-    jax.config.update("jax_disable_most_optimizations", request.module.__name__.removeprefix("test_") not in OPTIMISED)
+    runs_long = request.module.__name__.removeprefix("test_") in OPTIMISED
+    jax.config.update("jax_disable_most_optimizations", request.config.getoption("--quick-compile") and not runs_long)
     yield
     jax.clear_caches()

@@ -112,6 +112,17 @@ def test_gradients_and_vmap(shape):
     assert isinstance(js.pca(jnp.asarray(X)).loadings, jax.Array)
 
 
+@pytest.mark.parametrize("shape", [(3, 5), (8, 8), (9, 20)])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_compiled_gradients_of_a_wide_tables_scores(shape, derivative):
+    X = np.random.default_rng(0).normal(size=shape)
+
+    def score(X):
+        return js.pca(X).scores[0, 1]
+
+    close(jax.jit(derivative(score))(X), central_difference(score, X), 1e-5, 1e-7)
+
+
 @pytest.mark.parametrize("standardize", [False, True])
 def test_the_bootstrap_aligns_signs(standardize):
     X = draw(600, cov=np.array([[1, -0.8, 0.1], [-0.8, 1, 0.1], [0.1, 0.1, 0.7]])) + 1e6

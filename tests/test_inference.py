@@ -85,6 +85,22 @@ def test_inference_on_a_batch_is_each_members(d):
         close(traced, eager)
 
 
+def test_traced_delta_loses_only_what_depends_on_a_missing_coefficient():
+    rng = np.random.default_rng(0)
+
+    def products(X, y):
+        fit = js.lm(X, y)
+        return fit.delta(lambda b: b[1] * b[2] + b[0] * b[3]).coef, fit.delta(lambda b: b[4] ** 2).coef
+
+    compiled = jax.jit(jax.vmap(products))
+    for _ in range(30):
+        X, y = rng.normal(size=(7, 30, 4)), rng.normal(size=(7, 30))
+        X[::2, :, 3] = X[::2, :, 0]
+        with quietly():
+            b = js.lm(X, y).coef
+        close(np.hstack(compiled(X, y)), np.c_[b[:, 1] * b[:, 2] + b[:, 0] * b[:, 3], b[:, 4] ** 2])
+
+
 def test_contrasts_are_finite_whenever_the_data_determine_them(d):
     with quietly():
         grouped = js.lm("y ~ g", d[(d.g != "a") | d.flag], by="flag")

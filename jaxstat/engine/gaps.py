@@ -68,10 +68,9 @@ def missing_combinations(
         return unknown, None
     involved, aliased = depends_on_null(gaps, centred, intercept), (gaps.aliased > 0)[..., None, :]
     # A combination that leaves the aliased columns alone is read in the model without them, as coefficients are.
-    raw = centred + centred[..., :1] * solution.shift[..., None, :]
-    binding = aliased & (
-        ((raw != 0) & aliased).any(-1, keepdims=True) | (False if pinned is None else np.array(pinned))
-    )
+    taken = centred[..., :1] * solution.shift[..., None, :]
+    named = abs(centred + taken) > 2 * float(np.finfo(centred.dtype).eps) * abs(taken)
+    binding = aliased & ((named & aliased).any(-1, keepdims=True) | (False if pinned is None else np.array(pinned)))
     unknown = unknown | (involved & binding).any(-1)
     diverges = (involved & free_directions(gaps)[..., None, :]).any(-1)
     limits = limits_along_one(gaps, (centred * gaps.direction[..., None, :]).sum(-1))

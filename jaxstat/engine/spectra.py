@@ -78,7 +78,9 @@ def _eigen_tangents(values: Array, vectors: Array, change: Array) -> tuple[Array
     """The vectors of values that tie are held still."""
     moved = change @ vectors
     inner, gaps = vectors.mT @ moved, values[..., None, :] - values[..., None]
-    turn = vectors @ (inner / jnp.where(gaps == 0, jnp.inf, gaps))
+    # A fused multiply-add can leave a gap even between a value and itself.
+    tied = abs(gaps) <= spectral_rounding(values) * (abs(values)[..., None, :] + abs(values)[..., None])
+    turn = vectors @ (inner / jnp.where(tied, jnp.inf, gaps))
     if vectors.shape[-2] > vectors.shape[-1]:
         turn = turn + (moved - vectors @ inner) / jnp.where(values == 0, jnp.inf, values)[..., None, :]
     return jnp.diagonal(inner, axis1=-2, axis2=-1), turn

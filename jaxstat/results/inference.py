@@ -142,7 +142,10 @@ class Inference(Result):
         if estimate.no_value is not None:
             # What stands in for a missing coefficient may happen to give it a zero derivative.
             moved = xp.where(estimate.no_value, 1.37 * estimate.value + 0.61, estimate.value)
-            lost = lost | (xp.asarray(at(moved)[1]) != value)
+            # Compiled code may round two copies of one function differently.
+            size = abs(value) + (abs(jacobian) * abs(estimate.value)[..., None, :]).sum(-1)
+            same = abs(xp.asarray(at(moved)[1]) - value) <= 64 * float(np.finfo(dtype).eps) * size
+            lost = lost | (~same & estimate.no_value.any(-1, keepdims=True))
         linear = self._combine(xp.where(lost[..., None], 0, jacobian))
         names = [f"delta[{i}]" for i in range(value.shape[-1])]
         return self._derive("Delta method", names, linear.at(xp.where(lost, 0, value), lost))
