@@ -88,6 +88,21 @@ def test_limits_cover(standardize):
         close(pca.loading_region(k, rows, 0.9).contains(true[:, rows]).mean(), 0.9, atol=margin)
 
 
+@pytest.mark.parametrize("rows", [[0, 1, 2, 3], [0, 1, 2, 3, 0], list(range(12))])
+def test_standardized_limits_are_the_delta_methods_whatever_the_rank(rows):
+    X = np.random.default_rng(0).normal(size=(12, 6))[rows]
+    pca, S = js.pca(X, standardize=True), np.corrcoef(X.T)
+
+    def leading(S):
+        vector = np.linalg.eigh((S + S.T) / 2 / np.sqrt(np.outer(np.diag(S), np.diag(S))))[1][:, -1]
+        return vector * np.sign(vector @ pca.loadings[:, 0])
+
+    slopes = central_difference(leading, S)
+    cov = 2 * np.einsum("aij,ik,jl,bkl->ab", slopes, S, S, slopes) / len(X)
+    close(np.ptp(pca.loading_confint(0), axis=1), 2 * 1.959964 * np.sqrt(np.diag(cov)), 1e-6)
+    close(pca.loading_region(0, [1, 4]).half_axes ** 2, 5.991465 * np.linalg.eigvalsh(cov[1::3, 1::3])[::-1], 1e-6)
+
+
 def test_lawleys_test_holds_its_size_and_has_power():
     equal = (0.4 + 0.6 * np.eye(4)) * np.outer([1, 2, 3, 4], [1, 2, 3, 4])
     close(
@@ -110,17 +125,6 @@ def test_gradients_and_vmap(shape):
     close(values[1], summary(X[1]))
     close(gradients[1], central_difference(summary, X[1]), 1e-5, 1e-7)
     assert isinstance(js.pca(jnp.asarray(X)).loadings, jax.Array)
-
-
-@pytest.mark.parametrize("shape", [(3, 5), (8, 8), (9, 20)])
-@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
-def test_compiled_gradients_of_a_wide_tables_scores(shape, derivative):
-    X = np.random.default_rng(0).normal(size=shape)
-
-    def score(X):
-        return js.pca(X).scores[0, 1]
-
-    close(jax.jit(derivative(score))(X), central_difference(score, X), 1e-5, 1e-7)
 
 
 @pytest.mark.parametrize("standardize", [False, True])

@@ -101,6 +101,18 @@ def test_traced_delta_loses_only_what_depends_on_a_missing_coefficient():
         close(np.hstack(compiled(X, y)), np.c_[b[:, 1] * b[:, 2] + b[:, 0] * b[:, 3], b[:, 4] ** 2])
 
 
+@pytest.mark.parametrize("options", [dict(cov="HC1"), dict(cluster=np.arange(40) % 9)])
+def test_a_row_with_its_own_column_leaves_a_sandwich_no_test_of_every_coefficient(options):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20, 40, 3))
+    X[..., -1] = np.arange(40) == 3
+    fits = js.lm(X, rng.normal(size=40), **options)
+    assert np.isnan([fits.test(np.eye(4)).stat, [fit.test(np.eye(4)).stat for fit in fits]]).all()
+    assert np.isnan(fits.region().half_axes).all()
+    slopes = fits.coef[0, 1:]
+    close(fits.test(np.eye(4)[1:]).stat[0], slopes @ np.linalg.solve(fits.cov[0, 1:, 1:], slopes) / 3)
+
+
 def test_contrasts_are_finite_whenever_the_data_determine_them(d):
     with quietly():
         grouped = js.lm("y ~ g", d[(d.g != "a") | d.flag], by="flag")

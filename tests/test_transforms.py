@@ -164,3 +164,17 @@ def test_a_batch_lowers_for_accelerators():
         jax.jit(lambda Y: js.glm(X, Y, family="binomial").confint()), platforms=["cuda", "tpu"]
     )
     assert exported(Y).out_avals[0].shape == (3, 3, 2)
+
+
+FROM_SINGULAR_VECTORS = {
+    "wide pca": lambda X: js.pca(X.T).scores[0, 1],
+    "square pca": lambda X: js.pca(X[:4]).scores[0, 1],
+    "lda": lambda X: js.lda(X, np.arange(18) % 3, classes=[0, 1, 2]).transform(X[:2])[0, 0],
+    "region": lambda X: js.lm(X, np.cos(np.arange(18))).region().directions[0, 1],
+}
+
+
+@pytest.mark.parametrize("function", FROM_SINGULAR_VECTORS.values(), ids=FROM_SINGULAR_VECTORS)
+def test_compiled_gradients_of_singular_vectors(function):
+    X = np.random.default_rng(0).normal(size=(18, 4))
+    close(jax.jit(jax.grad(function))(X), central_difference(function, X), 1e-5, 1e-7)

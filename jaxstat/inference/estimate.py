@@ -55,9 +55,11 @@ def whiten(root: Array, meat: Array, excused: Array) -> tuple[Array, Array, Arra
         factor, whitener, lost = _orthogonalised(xp.broadcast_to(root, lead + root.shape[-2:]), excused)
     if meat is None:
         return factor, whitener, lost
-    # Few clusters make a sandwich singular.
+    # Few clusters, or a row with a column to itself, make a sandwich singular. Balancing would hide that along an axis.
     basis = whitener.mT @ root
     inner = basis @ meat @ basis.mT
+    variance = xp.diagonal(inner, axis1=-2, axis2=-1)
+    lost = lost | (variance.min(-1) < 16 * float(np.finfo(inner.dtype).eps) * variance.max(-1))
     scale, second, lost = balanced_root(inner, lost)
     second, inner = second / scale[..., None], xp.where(lost[..., None, None], xp.eye(q, dtype=root.dtype), inner)
     return factor @ inner @ second, whitener @ second, lost

@@ -57,11 +57,12 @@ class Spectrum(NamedTuple):
         if not standardized:
             return turns * (values * own)[..., None, :], turns
         # Standardizing takes the variances' own changes out of the matrix.
-        both, total, product = self.vectors * self.vectors[..., k, None], values + own, values * own
-        cross = (both * product[..., None, :]).mT @ (both * total[..., None, :])
-        both = both * total[..., None, :]
-        changes = both.mT @ self._squared_matrix() @ both / 2 - cross - cross.mT
-        return turns @ changes + turns * product[..., None, :], turns
+        both, plain = (self.vectors * self.vectors[..., k, None]).mT, turns * (values * own)[..., None, :]
+        # A wide table's vectors leave out a null space, toward which standardizing turns them too.
+        whole = np.eye(both.shape[-1], dtype=values.dtype)[rows] * self.vectors[..., None, :, k]
+        moved, cross = whole + (turns * (values + own)[..., None, :] - self.vectors[..., rows, :]) @ both, plain @ both
+        first = [moved @ self._squared_matrix() / 2 - cross, -moved, plain]
+        return xp.concatenate(first, -1), xp.concatenate([moved, cross, turns], -1)
 
     def _squared_matrix(self) -> Array:
         return ((self.vectors * self.values[..., None, :]) @ self.vectors.mT) ** 2
