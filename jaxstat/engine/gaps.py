@@ -59,18 +59,17 @@ def missing_coefficients(solution: Solution, pinned: tuple[bool, ...] | None, in
 
 
 def missing_combinations(
-    solution: Solution, pinned: tuple[bool, ...] | None, intercept: bool, centred: Array
+    solution: Solution, pinned: tuple[bool, ...] | None, intercept: bool, raw: Array, centred: Array
 ) -> tuple[Array, Array]:
-    """`missing_coefficients`, for linear combinations given as centred rows."""
+    """`missing_coefficients`, for linear combinations given as rows, both raw and centred."""
     xp = namespace(solution.coef, centred)
     gaps, unknown = solution.gaps, (solution.status >= Status.NOT_CONVERGED)[..., None] | (centred[..., 0] * 0 != 0)
     if gaps is None:
         return unknown, None
     involved, aliased = depends_on_null(gaps, centred, intercept), (gaps.aliased > 0)[..., None, :]
     # A combination that leaves the aliased columns alone is read in the model without them, as coefficients are.
-    taken = centred[..., :1] * solution.shift[..., None, :]
-    named = abs(centred + taken) > 2 * float(np.finfo(centred.dtype).eps) * abs(taken)
-    binding = aliased & ((named & aliased).any(-1, keepdims=True) | (False if pinned is None else np.array(pinned)))
+    names_aliased = ((raw != 0) & aliased).any(-1, keepdims=True)
+    binding = aliased & (names_aliased | (False if pinned is None else np.array(pinned)))
     unknown = unknown | (involved & binding).any(-1)
     diverges = (involved & free_directions(gaps)[..., None, :]).any(-1)
     limits = limits_along_one(gaps, (centred * gaps.direction[..., None, :]).sum(-1))

@@ -54,10 +54,11 @@ class Spectrum(NamedTuple):
         # The vector turns toward each other one by the matrix's change between them, over their values' gap.
         apart = (np.arange(values.shape[-1]) != k) & ~self.tied()[..., k, None]
         turns = self.vectors[..., rows, :] * xp.where(apart, 1 / xp.where(apart, own - values, 1), 0)[..., None, :]
+        plain = turns * (values * own)[..., None, :]
         if not standardized:
-            return turns * (values * own)[..., None, :], turns
+            return plain, turns
         # Standardizing takes the variances' own changes out of the matrix.
-        both, plain = (self.vectors * self.vectors[..., k, None]).mT, turns * (values * own)[..., None, :]
+        both = (self.vectors * self.vectors[..., k, None]).mT
         # A wide table's vectors leave out a null space, toward which standardizing turns them too.
         whole = np.eye(both.shape[-1], dtype=values.dtype)[rows] * self.vectors[..., None, :, k]
         moved, cross = whole + (turns * (values + own)[..., None, :] - self.vectors[..., rows, :]) @ both, plain @ both

@@ -100,7 +100,9 @@ class FitEstimates(FitPasses):
         combined = centred @ root[..., :p, :]
         if rows.shape[-1] == root.shape[-2] > p:
             combined = combined + rows[..., p:] @ root[..., p:, :]
-        missing = partial(missing_combinations, solution, model.pinned, model.settings.intercept, centred)
+        missing = partial(
+            missing_combinations, solution, model.pinned, model.settings.intercept, rows[..., :p], centred
+        )
         estimate = self._with_errors(matvec(centred, solution.coef), combined, missing)
         return self._sandwiched(estimate)._replace(span=self.rank)
 
