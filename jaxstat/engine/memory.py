@@ -63,9 +63,8 @@ def total_memory() -> int:
     return psutil.virtual_memory().total
 
 
-def check_memory(size: int, purpose: str, advice: str) -> None:
+def refuse_oversized(size: int, what: str, advice: str = "Ask for less at a time") -> None:
+    """Before anything is allocated. `what`, in the plural, would take `size` bytes."""
     limit = total_memory() // 2
     if size > limit:
-        raise DataError(
-            f"{purpose} need {size / 2**30:,.1f} GiB, and half the memory is {limit / 2**30:,.1f}. {advice}"
-        )
+        raise DataError(f"{what} need {size / 2**30:,.1f} GiB, and half the memory is {limit / 2**30:,.1f}. {advice}")

@@ -8,7 +8,7 @@ from jaxstat.engine.blocks import host_arithmetic, padded_length
 from jaxstat.engine.careful import fit_careful
 from jaxstat.engine.cone import settle_signs
 from jaxstat.engine.designs import WIDE_FROM
-from jaxstat.engine.memory import check_memory
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.engine.packing import pack, unpack
 from jaxstat.engine.problem import Problem, Settings, Solution, unfitted
 from jaxstat.engine.quantile import least_squares_of, quantile_single
@@ -54,7 +54,7 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
             if n * q > TALL_ELEMENTS:
                 cause = "aliased columns under Firth's penalty" if settings.firth else "separation, a boundary"
                 cause += " or very uneven weights"
-                check_memory(40 * n * (q + 4), f"with {cause}, {n:,} rows are held in memory, and", "Fit a sample")
+                refuse_oversized(40 * n * (q + 4), f"with {cause}, {n:,} rows are held in memory, and", "Fit a sample")
             problem = problem.astype(settings.dtype)
             solution = settle_signs(settings, problem, fit_careful(settings, problem, solution._replace(gaps=None)))
     return take(solution, 0)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import is_traced
+from jaxstat.snapshots import global_names
 
 _LIBRARIES = frozenset({"jax", "jaxstat", "math", "numpy"})
 _KINDS_OF_LIBRARIES = _LIBRARIES | {"builtins", "jaxlib"}
@@ -21,6 +22,7 @@ _OWN_TRACES = {"checkpoint", "cond", "fori_loop", "jit", "map", "remat", "scan",
 """JAX keeps the trace of a function that these are given, even if what it reads has changed."""
 _IMPURE_NAMES = frozenset({*dir(np)} - {*dir(jnp)} | {"config", "fromfile", "load"} | _OWN_TRACES)
 """What NumPy has beyond `jax.numpy` includes its random numbers and its readers of files."""
+_IMPURE_STEPS = ("IMPORT_NAME", "LOAD_BUILD_CLASS", "STORE_GLOBAL")
 _MOST_VALUES, _MOST_BYTES = 500, 1 << 16
 """Beyond these, reading takes as long as tracing."""
 
@@ -81,7 +83,9 @@ def _is_library(value: Any) -> bool:
 
 
 def _read_by(function: FunctionType) -> list[Any]:
-    names = _globals_of(function.__code__)
+    if not _is_pure(function.__code__):
+        raise _Opaque
+    names = global_names(function.__code__)
     try:
         values = [cell.cell_contents for cell in function.__closure__ or ()]
         values += [function.__globals__[n] if n in function.__globals__ else getattr(builtins, n) for n in names]
@@ -91,12 +95,8 @@ def _read_by(function: FunctionType) -> list[Any]:
 
 
 @lru_cache(maxsize=256)
-def _globals_of(code: CodeType) -> tuple[str, ...]:
-    """Those that it reads, and those that the functions inside it read."""
-    steps = list(dis.get_instructions(code))
-    if any(step.opname in ("IMPORT_NAME", "LOAD_BUILD_CLASS", "STORE_GLOBAL") for step in steps):
-        raise _Opaque
-    if not _IMPURE_NAMES.isdisjoint(code.co_names):
-        raise _Opaque
-    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _globals_of(part))
-    return tuple(dict.fromkeys([*(step.argval for step in steps if step.opname == "LOAD_GLOBAL"), *inner]))
+def _is_pure(code: CodeType) -> bool:
+    """Whether it, and each function inside it, reads nothing but its variables."""
+    steps = {step.opname for step in dis.get_instructions(code)}
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    return steps.isdisjoint(_IMPURE_STEPS) and _IMPURE_NAMES.isdisjoint(code.co_names) and all(map(_is_pure, inner))

@@ -8,7 +8,7 @@ from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import is_pandas
 from jaxstat.data.variables import read_table
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.memory import check_memory
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.results.base import Result
 from jaxstat.results.tables import Summary, count, number
@@ -42,7 +42,7 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
         raise DataError("hclust takes one table of two rows or more, outside jit, vmap and grad")
     n = len(values)
     # SciPy works on a copy of the distances.
-    check_memory(8 * n * (n - 1), f"the distances between {n:,} rows", "Cluster a sample, or use kmeans")
+    refuse_oversized(8 * n * (n - 1), f"the distances between {n:,} rows", "Cluster a sample, or use kmeans")
     variables.refuse_not_finite(values)
     if metric == "precomputed":
         _check_distances(values)

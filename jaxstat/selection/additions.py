@@ -14,7 +14,7 @@ from jaxstat.engine.designs import Shared
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, lanes, replicate, run_members
 from jaxstat.engine.kernels import quick_block_size
 from jaxstat.engine.linalg import inverse_root
-from jaxstat.engine.memory import block_elements, check_memory
+from jaxstat.engine.memory import block_elements, refuse_oversized
 from jaxstat.engine.narrow import less_typical_row
 from jaxstat.engine.packing import fill_out, pad_rows
 from jaxstat.engine.predictor import whitened
@@ -48,7 +48,7 @@ def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
     batch, groups = fit._solution.status.ndim > 0, fit._static.groups
     n, p = len(candidates), len(fit.names)
     if n * p > TALL_ELEMENTS:
-        check_memory(48 * n * p, f"the candidates are streamed, but the model's own {n:,} rows", "Screen a sample")
+        refuse_oversized(48 * n * p, f"the candidates are streamed, but the model's own {n:,} rows", "Screen a sample")
     shape = (len(fit) if batch else 1, candidates.shape[1])
     found = Findings._make((*np.full((4, *shape), np.nan), np.full(shape, Status.NOT_CONVERGED.value, np.int32)))
     together = batch and groups is None and fit._static.settings.family.is_least_squares and _is_plain(fit)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxstat.backend import Array, host_device, take
 from jaxstat.engine.devices import is_one_cpu, using
 from jaxstat.engine.hosts import across_hosts
-from jaxstat.engine.memory import check_memory, memory_budget, without_budget
+from jaxstat.engine.memory import memory_budget, refuse_oversized, without_budget
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.inference.estimate import check_level
 from jaxstat.models.seeds import settle_seed
@@ -108,7 +108,7 @@ class _Run:
         self.programs, self.key, self.reps, self.file = programs, key, reps, file
         shapes = [program.shapes for program in programs]
         size = 3 * reps * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-        check_memory(size, f"the results of {reps:,} replicates", "Return fewer numbers, or lower reps")
+        refuse_oversized(size, f"the results of {reps:,} replicates", "Return fewer numbers, or lower reps")
         self.outcomes = jax.tree.map(lambda leaf: np.zeros((reps, *leaf.shape), leaf.dtype), shapes)
         self.done = [0] * len(programs)
         self.header: dict[str, Any] = {}
