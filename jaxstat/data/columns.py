@@ -1,6 +1,9 @@
 """One column of any library or type, in one of a few plain forms."""
 
-import re
+import sys
+from collections import Counter
+from datetime import date
+from enum import Enum
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -8,14 +11,10 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from jaxstat.data.limits import MAX_COLUMNS
+from jaxstat.data.misread import refuse_misread
+from jaxstat.data.spelling import label_key, one_encoding
 from jaxstat.errors import DataError
 
-_NUMBER = re.compile(
-    r"[<>~]?\s*\(?[-+\u2212]?\s*([A-Z]{0,2}[$£¥\u20a0-\u20bf])?\s*[-+\u2212]?(\d[\d.,'\u2019\s]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£¥]?\)?-?"
-)
-_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T]\d.*)?")
-_DIGIT = re.compile(r"\d")
 MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>"})
 _DAY = np.timedelta64(1, "D")
 
@@ -27,6 +26,8 @@ class Column(NamedTuple):
     missing: np.ndarray
     is_text: bool = False
     """Whether it came as plain text, which unlike a categorical type does not declare a factor."""
+    originals: tuple[tuple[Any, Any], ...] = ()
+    """Each of `values` that the caller wrote otherwise (with spaces, as a tuple, as an enum), and the caller's own."""
 
     @property
     def is_categorical(self) -> bool:
@@ -50,32 +51,16 @@ class Column(NamedTuple):
         )
 
     def refuse_numbers_as_text(self) -> None:
-        """Text that is mostly numbers or dates was misread; as a factor it would give a wrong model without a sign."""
-        if not self.is_text:
-            return
-        levels = self.values.categories
-        counts = np.bincount(self.values.codes + 1, minlength=len(levels) + 1)[1:]
-        step = len(levels) // 1000 + 1
-        levels, counts = levels[::step], counts[::step]
-        for kind, pattern, advice in (
-            ("dates", _DATE, "Convert it to dates"),
-            ("numbers", _NUMBER, "Convert it to numbers"),
-        ):
-            matches = np.array([pattern.fullmatch(level) is not None for level in levels], bool)
-            if matches.any() and (2 * matches.sum() >= len(levels) or 2 * counts[matches].sum() >= counts.sum()):
-                self._refuse(kind, [*levels[matches][:2], *levels[~matches][:2]], advice)
-        # Measurements with units, times of day and dates in words have digits, and hardly repeat.
-        distinct = max(20, counts.sum() / 2) < len(levels) and len(self.values.categories) <= MAX_COLUMNS
-        if distinct and all(_DIGIT.search(level) for level in levels[:20]):
-            self._refuse("a different value in most rows,", list(levels[:3]), "Convert it to numbers or dates")
+        """Text that is mostly numbers or dates was misread."""
+        if self.is_text:
+            refuse_misread(self.name, self.values.categories, self._level_counts())
 
-    def _refuse(self, kind: str, examples: list[str], advice: str) -> None:
-        written = self.name if self.name.isidentifier() else f"`{self.name}`"
-        raise DataError(
-            f"column '{self.name}' holds {kind} as text ({', '.join(map(repr, examples))}). "
-            f"{advice} (check the decimal "
-            f"and thousands marks and the missing-value codes when reading), or write C({written}) if it is a factor"
-        )
+    def levels(self) -> list:
+        """The categories that some row has. A column of numbers or dates has none."""
+        return self.values.categories[self._level_counts() > 0].tolist() if self.is_categorical else []
+
+    def _level_counts(self) -> np.ndarray:
+        return np.bincount(self.values.codes.astype(np.intp) + 1, minlength=len(self.values.categories) + 1)[1:]
 
 
 def days(values: Any) -> np.ndarray:
@@ -95,6 +80,10 @@ def read_column(values: Any, name: str) -> Column:
 
 
 def _read(values: Any, name: str) -> Column:
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], tuple):
+        values = np.fromiter(values, object)
+    if (pyarrow := sys.modules.get("pyarrow")) is not None and isinstance(values, pyarrow.Array):
+        values = pyarrow.chunked_array([values])
     if not isinstance(values, (pd.Series, pd.Index, np.ndarray, list, tuple, range)):
         series = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(series, nw.Series):
@@ -112,7 +101,7 @@ def _read(values: Any, name: str) -> Column:
     array = pd.array(values, copy=False)
     missing = np.asarray(array.isna())
     if isinstance(dtype, pd.CategoricalDtype):
-        return Column(name, array, missing)
+        return _from_categorical(array, name)
     if dtype.kind == "M":
         return Column(name, array, missing)
     if dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
@@ -127,11 +116,11 @@ def _from_narwhals(series: Any, name: str) -> Column:
     if dtype.is_numeric():
         return _from_numpy(series.cast(nw.Float64).to_numpy(), name)
     if dtype == nw.Enum:
-        return Column(name, pd.Categorical(series.cast(nw.String).to_numpy(), dtype.categories), missing)
+        return _from_categorical(pd.Categorical(series.cast(nw.String).to_numpy(), dtype.categories, True), name)
     if dtype == nw.Categorical and series.implementation.is_pyarrow():
         return read_column(series.to_native().to_pandas(), name)
     if dtype == nw.Categorical:
-        return Column(name, pd.Categorical(series.cast(nw.String).to_numpy()), missing)
+        return _from_categorical(pd.Categorical(series.cast(nw.String).to_numpy()), name)
     column = _from_numpy(series.to_numpy(), name)
     if getattr(dtype, "time_zone", None) and isinstance(column.values, np.ndarray):
         return column._replace(values=pd.DatetimeIndex(column.values, tz="UTC").tz_convert(dtype.time_zone).array)
@@ -159,12 +148,12 @@ def _from_numpy(array: np.ndarray, name: str) -> Column:
     content = pd.api.types.infer_dtype(present) if len(present) else "floating"
     if content.startswith("mixed") and all(isinstance(value, (Real, np.bool_)) for value in present):
         content = "floating"
-    if content in ("boolean", "integer", "floating", "mixed-integer-float", "decimal"):
-        exact = np.array(present.tolist()) if content in ("boolean", "integer") else present
-        exact = exact.astype(np.float64) if exact.dtype == object else exact
-        values = np.zeros(len(array), exact.dtype)
-        values[~missing] = exact
-        return _with_missing(values, missing, name)
+    if content in ("boolean", "integer"):
+        return _from_integers(array, missing, name)
+    if content in ("floating", "mixed-integer-float", "decimal"):
+        return _with_missing(_spread(present.astype(np.float64), missing), missing, name)
+    if content == "date" and all(type(value) is date for value in present):
+        return _from_numpy(pd.to_datetime(pd.Series(array)).to_numpy("M8[D]"), name)
     if content in ("date", "datetime", "datetime64"):
         return read_column(pd.to_datetime(pd.Series(array)), name)
     if content in ("timedelta", "timedelta64"):
@@ -172,15 +161,73 @@ def _from_numpy(array: np.ndarray, name: str) -> Column:
     return _from_text(array, name)
 
 
+def _spread(present: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    values = np.zeros(len(missing), present.dtype)
+    values[~missing] = present
+    return values
+
+
+def _from_integers(array: np.ndarray, missing: np.ndarray, name: str) -> Column:
+    """From Python's own, which may be members of an enum, or too large for any of NumPy's types."""
+    present = array[~missing]
+    exact = np.array(present.tolist())
+    if exact.dtype.kind in "biu" and not isinstance(present[0], Enum):
+        return Column(name, _spread(exact, missing), missing)
+    number = int if exact.dtype.kind in "iu" else float
+    distinct = set(present)
+    originals = {number(label): label for label in distinct}
+    if len(originals) < len(distinct):
+        # Integers that differ only beyond a float's digits are identifiers.
+        return _from_text(array, name)
+    column = _with_missing(_spread(present.astype(number), missing), missing, name)
+    return column._replace(originals=tuple(sorted(originals.items())))
+
+
 def _from_text(values: Any, name: str) -> Column:
-    """Spaces around a value do not make it another value, and spaces alone are a missing one."""
+    """Neither spaces around a value nor its encoding make it another value, and spaces alone are a missing one."""
     try:
         codes, found = pd.factorize(values)
     except TypeError as error:
         raise DataError(f"'{name}' holds lists or other nested values") from error
-    raw = [str(value) for value in found.tolist()]
-    stripped = ["" if text != text.strip() and text.strip() in MISSING_MARKS else text.strip() for text in raw]
-    levels = sorted(set(stripped) - {""})
-    place = {level: index for index, level in enumerate(levels)}
-    codes = np.array([*(place.get(text, -1) for text in stripped), -1])[codes]
-    return Column(name, pd.Categorical.from_codes(codes, pd.Index(levels, object), validate=False), codes < 0, True)
+    labels = found.tolist()
+    texts = [_level_of(str(label)) for label in labels]
+    levels = pd.Index(sorted(set(texts) - {""}), object)
+    return _merged(name, codes, labels, texts, levels, ordered=False)._replace(is_text=True)
+
+
+def _level_of(text: str) -> str:
+    level = one_encoding(text.strip())
+    # A reader would have taken the mark for a missing value, but for the spaces.
+    return "" if level != text and level in MISSING_MARKS else level
+
+
+def _from_categorical(values: pd.Categorical, name: str) -> Column:
+    """Its categories keep their order and their spaces, but the spellings of one word become one."""
+    labels = values.categories.tolist() if values.categories.dtype.kind == "O" else []
+    spellings = Counter(label_key(label) for label in labels if isinstance(label, str))
+
+    def level_of(label: Any) -> Any:
+        if not isinstance(label, str):
+            return label
+        return label_key(label) if spellings[label_key(label)] > 1 else one_encoding(label)
+
+    renamed = list(map(level_of, labels))
+    if renamed == labels:
+        return Column(name, values, values.codes < 0)
+    levels = pd.Index(list(dict.fromkeys(renamed)), object, tupleize_cols=False)
+    return _merged(name, values.codes, labels, renamed, levels, bool(values.ordered))
+
+
+def _merged(name: str, codes: np.ndarray, labels: list, renamed: list, levels: pd.Index, ordered: bool) -> Column:
+    """`codes` count in the caller's `labels`. Each of those is `renamed` to one of the `levels`, or is missing."""
+    place = {level: index for index, level in enumerate(levels.tolist())}
+    codes = np.array([*(place.get(level, -1) for level in renamed), -1])[codes]
+    originals: dict[Any, Any] = {}
+    if renamed != labels:
+        # Of several spellings the level's own is preferred, and then the least, whatever the rows' order.
+        plain = {level for level, label in zip(renamed, labels, strict=True) if level == label}
+        for level, label in sorted(zip(renamed, labels, strict=True), key=lambda pair: repr(pair[1])):
+            if level in place and level not in plain:
+                originals.setdefault(level, label)
+    values = pd.Categorical.from_codes(codes, levels, ordered, validate=False)
+    return Column(name, values, codes < 0, originals=tuple(originals.items()))

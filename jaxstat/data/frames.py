@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxstat.data.columns import Column, read_column
+from jaxstat.data.spelling import label_order
 from jaxstat.errors import DataError
 
 
@@ -133,7 +134,16 @@ def check_indexes(indexes: dict[str, pd.Index]) -> None:
 
 
 def group_codes(column: Column) -> tuple[list, np.ndarray]:
-    """The distinct labels in sorted order, and each row's position among them; -1 where missing."""
+    """The caller's distinct labels in sorted order, and each row's position among them; -1 where missing."""
     codes = np.full(len(column.missing), -1)
-    codes[~column.missing], labels = pd.factorize(column.values[~column.missing], sort=True)
-    return pd.Index(labels).tolist(), codes
+    codes[~column.missing], found = pd.factorize(column.values[~column.missing], sort=True)
+    labels = found.tolist() if found.dtype == "M8[D]" else pd.Index(found).tolist()
+    if not column.originals:
+        return labels, codes
+    originals = dict(column.originals)
+    labels = [originals.get(label, label) for label in labels]
+    if not column.is_text:
+        return labels, codes
+    # They are in the order of their text, which puts (1, 10) before (1, 2).
+    order = label_order(labels)
+    return [labels[i] for i in order], np.append(np.argsort(order), -1)[codes]

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.data.inputs import Inputs, read_inputs
+from jaxstat.data.inputs import Inputs, group_column, read_inputs
+from jaxstat.data.spelling import warn_of_letter_case
 from jaxstat.engine.problem import Settings
 from jaxstat.errors import DataError
 from jaxstat.families import CustomFamily, Family, RowFamily, get_family
@@ -71,6 +72,7 @@ def lm(
     dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC1")
     options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
     inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
+    check_spelling(inputs, cluster)
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *read_stopping(None, 1, dtype))
     return fit_model(LinearFit, settings, inputs, sandwich)
 
@@ -101,6 +103,7 @@ def quantreg(
         raise DataError(f"quantile must lie between 0 and 1, such as 0.5; got {quantile!r}")
     options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
     inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
+    check_spelling(inputs, cluster)
     stopping = read_stopping(None, 1, dtype)
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *stopping, quantile=True)
     if tau.ndim > 1 and inputs.groups is not None:
@@ -188,6 +191,7 @@ def read_request(
             model.require(function, "cov='expected'")
     design, second, data, y, intercept = source
     inputs = read_inputs(design, second, data, y, intercept, rows, model.is_binomial, scope)
+    check_spelling(inputs, rows.get("cluster"), 4)
     settings = Settings(
         model, inputs.labels.intercept, dtype, *read_stopping(tol, max_iter, dtype), bool(firth), expected
     )
@@ -197,6 +201,20 @@ def read_request(
     if ridge is not None:
         ridge = _per_member(ridge, "ridge", False) * np.array([name != "Intercept" for name in names], dtype)
     return Request(settings, inputs, sandwich, given(start=start, ridge=ridge, parameters=parameters))
+
+
+def check_spelling(inputs: Inputs, cluster: Any, stacklevel: int = 3) -> None:
+    """One warning for all the factors, groups and clusters that have levels which differ only in letter case."""
+    labels, frame = inputs.labels, inputs.frame
+    named = dict(labels.options)
+    levels: dict[str, Any] = {labels.response: labels.levels}
+    if labels.formula is not None and labels.coding is not None and frame is not None:
+        levels |= {name: frame[name].levels() for name in labels.coding.columns if labels.coding.factor_of(name)}
+    if inputs.groups is not None:
+        levels[named.get("by", "by")] = inputs.groups.labels
+    if cluster is not None and getattr(getattr(cluster, "dtype", None), "kind", "O") in "OUT":
+        levels[named.get("cluster", "cluster")] = group_column(cluster, frame, "cluster").levels()
+    warn_of_letter_case(levels, stacklevel)
 
 
 def _read_family(family: Any, link: str | None, theta: Any, dtype: np.dtype) -> tuple[RowFamily, Array]:

@@ -1,9 +1,12 @@
 """What every regression result has."""
 
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 from jaxstat.backend import Array
 from jaxstat.data.new_rows import NewRows, read_new_rows, read_new_weights
+from jaxstat.data.spelling import Positions
+from jaxstat.engine.groups import Groups
 from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.results.base import computed, derived
 from jaxstat.results.diagnostics import FitRows
@@ -12,8 +15,27 @@ from jaxstat.results.predictions import predict_new
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS
 
 
+class _SpelledGroups(Groups):
+    """New rows find their group however they write its label."""
+
+    @cached_property
+    def positions(self) -> Positions:
+        return Positions(self.labels)
+
+
 class Fit(FitRows):
     """One fit or a batch of them. In a batch every number has a leading member axis."""
+
+    def group(self, label: Any) -> Self:
+        """The member for one group of a `by=` fit, or for one named response."""
+        positions = self._member_positions
+        if label not in positions:
+            raise KeyError(f"the fit has no member labelled {label!r}; the first are {list(positions)[:5]}")
+        return self[positions[label]]
+
+    @cached_property
+    def _member_positions(self) -> Positions:
+        return Positions(self._member_labels or ())
 
     @computed
     def predict(self, new: Any = None, scale: str = "response", offset: Any = None, *, by: Any = None) -> Array:
@@ -64,7 +86,8 @@ class Fit(FitRows):
                 raise DataError("offset= and by= describe new rows, and none were given")
             return NewRows(data.X, data.offset, self._codes)
         self._codes_rowwise  # noqa: B018
-        return read_new_rows(new, offset, by, model.labels, data.offset is not None, model.groups)
+        groups = model.groups and _SpelledGroups(model.groups.labels, model.groups.codes)
+        return read_new_rows(new, offset, by, model.labels, data.offset is not None, groups)
 
     @derived
     def _codes_rowwise(self) -> bool:
