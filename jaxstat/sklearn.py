@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxstat.data.arrays import COPY_MAX_BYTES
+from jaxstat.data.kept import COPY_MAX_BYTES
 from jaxstat.data.limits import check_design_size
 from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import DataError, FitWarning, Status

@@ -1,6 +1,7 @@
 """Private copies of a caller's values and functions, for a result that will use them after the call has returned."""
 
 import dis
+import sys
 import sysconfig
 from contextlib import suppress
 from copy import deepcopy
@@ -10,9 +11,12 @@ from pickle import PicklingError
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
+import jax
+
 T = TypeVar("T")
 
 _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "jaxstat"})
+_WRAPPED_KINDS = (FunctionType, jax.custom_jvp, jax.custom_vjp)
 _MODULE_FIELDS = ("__builtins__", "__name__", "__package__", "__file__")
 
 
@@ -29,10 +33,14 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     kind = type(value)
     if id(value) in copies:
         return copies[id(value)]
+    if kind in (jax.custom_jvp, jax.custom_vjp) and not _is_exported(value):
+        twin = copies[id(value)] = object.__new__(kind)
+        twin.__dict__.update(_copy(value.__dict__, copies))
+        return twin
     if isinstance(value, (ModuleType, type)) or kind.__module__.partition(".")[0] in _IMMUTABLE_PACKAGES:
         return value
     if kind is FunctionType:
-        return value if _is_installed(value.__code__.co_filename) else _copy_function(value, copies)
+        return (_copy_wrapper if _is_installed(value.__code__.co_filename) else _copy_function)(value, copies)
     if kind is MethodType:
         return MethodType(_copy(value.__func__, copies), _copy(value.__self__, copies))
     if kind is partial:
@@ -53,6 +61,33 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     except (TypeError, PicklingError):
         return value
     return copies[id(value)]
+
+
+def _is_exported(function: Any) -> bool:
+    """Whether it is the library's own, and not a user's wrapper that has taken on its name."""
+    home = getattr(function, "__module__", None) or ""
+    found = getattr(sys.modules.get(home), getattr(function, "__name__", ""), None)
+    return home.partition(".")[0] in _IMMUTABLE_PACKAGES and found is function
+
+
+def _copy_wrapper(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """A library's function is shared, unless it wraps some of the user's, as those that `jax.vmap` returns do."""
+    copies[id(function)] = function
+    cells, wraps_own = list(function.__closure__ or ()), False
+    for position, cell in enumerate(cells):
+        with suppress(ValueError):  # The variable is not set.
+            held = cell.cell_contents
+            parts = held if type(held) is tuple else (held,)
+            twins = tuple(_copy(part, copies) if type(part) in _WRAPPED_KINDS else part for part in parts)
+            if any(twin is not part for twin, part in zip(twins, parts, strict=True)):
+                cells[position], wraps_own = CellType(twins if type(held) is tuple else twins[0]), True
+    if not wraps_own:
+        return function
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+    twin.__dict__.update(function.__dict__)
+    copies[id(function)] = twin
+    return twin
 
 
 def _copy_function(function: FunctionType, copies: dict[int, Any]) -> FunctionType:

@@ -8,6 +8,7 @@ from jaxstat.backend import Array, every
 from jaxstat.comparison.compare import CRITERIA, loss_of, nested_test, scaled_gain
 from jaxstat.comparison.nesting import refuse_penalised
 from jaxstat.comparison.wald import Spans
+from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic, run_blocks
 from jaxstat.engine.triangle import Standardized, Triangle
 from jaxstat.errors import DataError, Status, is_whole
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from jaxstat.data.terms import Terms
 
 
+@hashing_once
 def anova(fit: Any, type: int = 2) -> "pd.DataFrame":
     """Test each term of an `lm`, `glm`, `quantreg` or `mlm` fit, as `compare` would, on the full model's dispersion.
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.comparison.nesting import check_comparable, check_nested, check_same_rows, check_same_sample
 from jaxstat.comparison.wald import Spans
+from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic, run_blocks
 from jaxstat.engine.predictor import centred_rows
 from jaxstat.engine.withhold import withhold
@@ -23,6 +24,7 @@ from jaxstat.results.tables import Summary, count, member_index, number
 CRITERIA = ("wilks", "pillai", "hotelling", "roy", "bartlett")
 
 
+@hashing_once
 def compare(small: Any, big: Any) -> Any:
     """Test a model against a larger one that was fitted to the same rows. Both may be batches.
 

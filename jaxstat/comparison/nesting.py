@@ -19,13 +19,13 @@ def check_comparable(small: Fit, big: Fit) -> None:
         raise DataError(f"the models are not nested: one is {small._kind()} and the other {big._kind()}")
     for fit in (small, big):
         refuse_penalised(fit)
-    rows = [fit._unchecked_data.X.shape[-2] for fit in (small, big)]
+    rows = [fit._held_data.X.shape[-2] for fit in (small, big)]
     if rows[0] != rows[1]:
         raise DataError(f"the models were fitted to different rows: {rows[0]:,} and {rows[1]:,} of them")
 
 
 def refuse_penalised(fit: Fit) -> None:
-    if fit._static.settings.firth or fit._unchecked_data.ridge is not None:
+    if fit._static.settings.firth or fit._fixed.ridge is not None:
         raise DataError("nested models are compared by their likelihoods, and this fit's is penalised; use fit.test")
 
 
@@ -60,7 +60,7 @@ def _observations(fit: Fit) -> tuple[Array, ...]:
 
 
 def check_nested(small: Fit, big: Fit) -> None:
-    fixed = small._unchecked_data.parameters, big._unchecked_data.parameters
+    fixed = small._fixed.parameters, big._fixed.parameters
     if fixed[1] is not None and (fixed[0] is None or (fixed[0] != fixed[1]).any()):
         raise DataError("the models are not nested: they differ in a parameter that the second one holds fixed")
     if not _spans(big, small):

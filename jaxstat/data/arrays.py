@@ -1,4 +1,4 @@
-"""Array arguments: numbers of the right shape, and a guard against the caller changing them later."""
+"""Array arguments: numbers of the right shape."""
 
 import sys
 from typing import Any
@@ -9,13 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxstat.backend import Array, fetch, is_traced, namespace
-from jaxstat.engine.checksums import checksum
 from jaxstat.engine.devices import stays_on_device
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError
-
-COPY_MAX_BYTES = 1 << 24
-"""A result keeps its own copy of an array up to this size, and a reference and a checksum of a larger one."""
 
 
 def as_numbers(values: Any, name: str, resident: bool = False) -> Array:
@@ -102,41 +98,3 @@ def align_batches(problem: Problem) -> Problem:
     if set(sizes.values()) - {1, size}:
         raise DataError("the batch sizes differ: " + ", ".join(f"{name} has {count}" for name, count in sizes.items()))
     return problem._replace(**{name: getattr(problem, name)[0] for name, count in sizes.items() if count < size})
-
-
-class Seal:
-    """Checksums of the large arrays that a result shares with the caller. It plays no part in a pytree's identity."""
-
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self._entries = [(name, array, checksum(array)) for name, array in arrays.items()]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Seal)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def check(self, problem: Problem, title: str | None = None) -> None:
-        for name, array, expected in self._entries:
-            if getattr(problem, name) is array and checksum(array) != expected:
-                name = title or name
-                raise DataError(
-                    f"{name} was changed after the fit, and this result needs it as it was. An array over "
-                    f"{COPY_MAX_BYTES >> 20} MiB is not copied: pass {name}.copy() if you will write to it"
-                )
-
-
-UNSEALED = Seal({})
-
-
-def retain(problem: Problem, owned: tuple[str, ...] = ()) -> tuple[Problem, Seal]:
-    """The data as a result keeps them. The fields named in `owned` are not the caller's."""
-    fields, shared = [], {}
-    for name, field in zip(Problem._fields, problem, strict=True):
-        if isinstance(field, np.ndarray) and name not in owned:
-            if field.nbytes <= COPY_MAX_BYTES:
-                field = field.copy("K")
-            else:
-                shared[name] = field
-        fields.append(field)
-    return Problem(*fields), Seal(shared) if shared else UNSEALED

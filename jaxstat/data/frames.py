@@ -11,10 +11,14 @@ import pandas as pd
 
 from jaxstat.data.columns import Column, read_column
 from jaxstat.data.spelling import label_order
+from jaxstat.data.unread import Unread, set_aside
 from jaxstat.errors import DataError
 
 
 class Frame:
+    _unread: dict[str, Unread] | None = None
+    """In a snapshot, the columns that had not been read."""
+
     def __init__(self, native: Any, keys: list[Any], length: int | None) -> None:
         self._native = native
         self._length = length
@@ -46,7 +50,9 @@ class Frame:
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
-            self._columns[name] = self._read(name)
+            column = self._read(name)
+            # A snapshot's columns are its own.
+            self._columns[name] = column if self._unread is None else column._replace(values=column.values.copy())
         return self._columns[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,6 +60,7 @@ class Frame:
         return {
             **self.__dict__,
             "_native": None,
+            "_unread": None,
             "names": list(self._columns),
             "_keys": {name: name for name in self._columns},
         }
@@ -63,10 +70,9 @@ class Frame:
         twin = self._with(
             {name: column._replace(values=column.values.copy()) for name, column in self._columns.items()}
         )
-        if isinstance(self._native, (pd.DataFrame, Mapping)):
-            twin._native = (
-                self._native.copy(deep=False) if isinstance(self._native, pd.DataFrame) else dict(self._native)
-            )
+        if self._unread is None and self._native is not None:
+            unread = {name: key for name, key in self._keys.items() if name not in self._columns}
+            twin._native, twin._unread = set_aside(self._native, unread)
         return twin
 
     def rows(self, index: np.ndarray, names: tuple[str, ...]) -> "Frame":
@@ -97,7 +103,8 @@ class Frame:
             raise self.absence(name)
         if len(self._keys) < len(self.names) and self.names.count(name) > 1:
             raise DataError(f"the data have more than one column named '{name}'")
-        values = self._native[self._keys[name]]
+        aside = (self._unread or {}).get(name)
+        values = self._native[self._keys[name]] if aside is None else aside.as_it_was(name)
         column = read_column([values] if np.isscalar(values) or isinstance(values, (date, timedelta)) else values, name)
         if self._length is None:
             self._length = len(column.missing)

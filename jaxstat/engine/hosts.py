@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxstat.engine.blocks import in_worker
-from jaxstat.engine.checksums import checksum
 from jaxstat.engine.devices import devices, kernel_elements, using
+from jaxstat.engine.digests import digests
 from jaxstat.engine.memory import block_elements
 
 
@@ -38,8 +38,10 @@ def hosts_agree(*values: Any) -> bool:
         return False
     from jax.experimental.multihost_utils import process_allgather
 
-    leaves = jax.tree.leaves(values)
-    text = [(a.shape, a.dtype.str, checksum(a)) if isinstance(a, np.ndarray) and a.ndim else str(a) for a in leaves]
+    text = [
+        (a.shape, a.dtype.str, digests(a).tolist()) if isinstance(a, np.ndarray) and a.ndim else str(a)
+        for a in jax.tree.leaves(values)
+    ]
     digest = np.frombuffer(hashlib.sha256(repr(text).encode()).digest(), np.uint8)
     with jax.ensure_compile_time_eval():
         return bool((process_allgather(digest) == digest).all())

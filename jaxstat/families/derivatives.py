@@ -24,7 +24,8 @@ def derivative_key(jaxpr: Any) -> Hashable:
         try:
             traced = jax.make_jaxpr(partial(_derivative, differentiate, jaxpr))(*inputs)
             keys.append(fingerprint(traced.jaxpr, traced.consts))
-        except Exception:  # A rule may refuse a derivative that nothing will ask for. Then share no compiled code.
+        except (NotImplementedError, TypeError, ValueError):
+            # JAX cannot take this derivative, and will say so again if it is asked for. Share no compiled code.
             return object()
         jaxpr = traced.jaxpr
     return tuple(keys)
@@ -35,12 +36,24 @@ def _derivative(differentiate: Any, jaxpr: Any, constants: list[Array], argument
     return differentiate(partial(jax.core.eval_jaxpr, jaxpr, constants), real)(*arguments)
 
 
+def _is_library_rule(equation: Any) -> bool:
+    """A user may put a rule of their own on a library's function, so both must come from one of its files."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    home = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    rule = equation.params["jvp_jaxpr_fun"].debug_info.func_filename
+    # `custom_root` is given the user's function.
+    return home == rule and home.startswith(_LIBRARIES) and "control_flow" not in home
+
+
+def has_own_rules(jaxpr: Any) -> bool:
+    return any(_own_rules(jaxpr))
+
+
 def _own_rules(jaxpr: Any) -> Iterator[str]:
     for equation in jaxpr.eqns:
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            home = equation.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-            if not home.startswith(_LIBRARIES) or "control_flow" in home:  # `custom_root` is given the user's function.
-                yield equation.primitive.name
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call") and not _is_library_rule(equation):
+            yield equation.primitive.name
         for option in equation.params.values():
             for inner in option if type(option) in (tuple, list) else [option]:
                 if hasattr(inner, "eqns"):

@@ -16,9 +16,10 @@ import numpy as np
 from jaxstat.backend import Array, allowing, is_64_bit, is_traced, run_compiled
 from jaxstat.errors import DataError
 from jaxstat.families.closures import content_key
-from jaxstat.families.derivatives import derivative_key
+from jaxstat.families.derivatives import derivative_key, has_own_rules
 from jaxstat.families.fingerprints import Fingerprint, fingerprint
 from jaxstat.families.programs import Code, lift_numbers
+from jaxstat.snapshots import snapshot
 
 
 class Trace(NamedTuple):
@@ -98,13 +99,10 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     known = [] if content is None else _earlier_trace(content, scalar, precision, *recipe[2:])
     if known:
         return Staged(known[0], [], recipe), []
-    try:
-        traced, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise DataError(
-            f"{name} cannot be traced by JAX. Write it with jax.numpy, not NumPy, SciPy or math, and with jnp.where in "
-            f"place of `if`. {str(error).splitlines()[0]}"
-        ) from error
+    traced, shape = _trace(name, function, arguments)
+    if has_own_rules(traced.jaxpr):
+        # JAX runs a rule when a derivative is taken, which may be long after the fit.
+        traced, shape = _trace(name, snapshot(function), arguments)
     if scalar and getattr(shape, "shape", None) != ():
         found = f"shape {shape.shape}" if hasattr(shape, "shape") else type(shape).__name__
         raise DataError(f"{name} must return one number for one row, but returns {found}")
@@ -115,6 +113,16 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     if content is not None and not captured and content_key(function) == content:  # It may change what it reads.
         known.append(trace)
     return Staged(trace, types, recipe), captured
+
+
+def _trace(name: str, function: Callable[..., Any], arguments: tuple) -> tuple[Any, Any]:
+    try:
+        return jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise DataError(
+            f"{name} cannot be traced by JAX. Write it with jax.numpy, not NumPy, SciPy or math, and with jnp.where in "
+            f"place of `if`. {str(error).splitlines()[0]}"
+        ) from error
 
 
 @lru_cache(maxsize=128)

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxstat.backend import fetch, is_traced
-from jaxstat.data.arrays import align_batches, retain, rows_of_any_member
+from jaxstat.data.arrays import align_batches, rows_of_any_member
 from jaxstat.data.faults import raise_first_fault
 from jaxstat.data.inputs import Inputs
+from jaxstat.data.kept import retain
 from jaxstat.engine.groups import Groups
 from jaxstat.engine.hosts import across_hosts, is_distributed
 from jaxstat.engine.problem import Problem, Settings, clean_rows, design_row_sizes

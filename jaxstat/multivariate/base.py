@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace, take
-from jaxstat.data.arrays import UNSEALED, Seal, retain
+from jaxstat.data.kept import UNSEALED, Seal, retain
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.memory import block_elements
 from jaxstat.engine.problem import Problem
@@ -39,7 +39,7 @@ def keep(X: Array, codes: Array, owned: bool) -> tuple[Kept, tuple[Array, ...]]:
 
 
 class Analysis(WithData):
-    """Its static part has `variables` and `kept`. Its arrays are its estimates, with `status`, and then its data."""
+    """Its static part has `variables`. Its arrays are its estimates, with `status`, and then its data."""
 
     @property
     def names(self) -> list[str]:
@@ -62,14 +62,6 @@ class Analysis(WithData):
             return values
         return withhold(values, failed.reshape(failed.shape + (1,) * (values.ndim - failed.ndim)))
 
-    def _own_data(self, purpose: str) -> tuple[Array, ...]:
-        kept = self._static.kept
-        if not kept.fields:
-            raise DataError(f"{purpose} needs the data, and this result came from a covariance matrix")
-        fields = tuple(shared if own is None else own for shared, own in zip(kept.fields, self._arrays[1], strict=True))
-        kept.seal.check(Problem(fields[0], None))
-        return self._at_hand(fields)
-
     def __bool__(self) -> bool:
         return True
 
@@ -84,6 +76,9 @@ class Analysis(WithData):
     @computed
     def __getitem__(self, index: Any) -> Self:
         index = range(len(self))[index] if isinstance(index, (int, np.integer)) else np.arange(len(self))[index]
+        return self._take(index)
+
+    def _take(self, index: Any) -> Self:
         return take(self, index)
 
     def _describe_one(self) -> Summary:
@@ -95,6 +90,37 @@ class Analysis(WithData):
         first = self[0]._describe()
         members = f"{self.status.size:,} members: {status_counts(self.status)}. The first is shown"
         return replace(first, notes=[*first.notes, members])
+
+
+class AnalysisWithRows(Analysis):
+    """One that needs its rows again. Its static part has `kept`."""
+
+    def _own_data(self, purpose: str) -> tuple[Array, ...]:
+        """The one way to the rows: it raises if they are not as the analysis saw them."""
+        if not self._static.kept.fields:
+            raise DataError(f"{purpose} needs the data, and this result came from a covariance matrix")
+        self._static.kept.seal.check(self._held_rows)
+        return self._at_hand(self._held_fields)
+
+    @property
+    def _held_fields(self) -> tuple[Array, ...]:
+        pairs = zip(self._static.kept.fields, self._arrays[1], strict=True)
+        return tuple(shared if own is None else own for shared, own in pairs)
+
+    @property
+    def _held_rows(self) -> Problem:
+        return Problem(next(iter(self._held_fields), None), None)
+
+    def _check_shared(self) -> None:
+        if self._static.kept.seal.watched:
+            self._static.kept.seal._replace(refusal=None).check(self._held_rows)
+
+    def _take(self, index: Any) -> Self:
+        static, (estimates, fields) = self._static, take(self._arrays, index)
+        if static.kept.seal.watched and fields[0] is not None:
+            rows, seal = static.kept.seal.take(self._held_rows, Problem(fields[0], None), index)
+            static, fields = static._replace(kept=replace(static.kept, seal=seal)), (rows.X, *fields[1:])
+        return type(self)(static, (estimates, fields), self._single)
 
 
 def concluded(result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:

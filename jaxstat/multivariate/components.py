@@ -14,7 +14,7 @@ from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import check_level
-from jaxstat.multivariate.base import Analysis, Kept, check_members, map_rows
+from jaxstat.multivariate.base import AnalysisWithRows, Kept, check_members, map_rows
 from jaxstat.multivariate.spectrum import Spectrum
 from jaxstat.results.base import computed, derived
 from jaxstat.results.region import Region
@@ -35,7 +35,7 @@ class Setup(NamedTuple):
     has_nobs: bool = True
 
 
-class PCA(Analysis):
+class PCA(AnalysisWithRows):
     """Principal components, largest first. In a batch every number has a leading member axis."""
 
     _static: Setup

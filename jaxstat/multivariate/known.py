@@ -23,6 +23,7 @@ from jaxstat.resampling.validation import cross_validate
 from jaxstat.results.base import derived
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.tables import Summary, number
+from jaxstat.snapshots import snapshot
 
 
 def bayes_rule(log_densities: Any, *, priors: Any = None, costs: Any = None) -> "BayesRule":
@@ -42,7 +43,8 @@ def bayes_rule(log_densities: Any, *, priors: Any = None, costs: Any = None) -> 
     check_order(log_densities, classes, priors, costs)
     priors = read_priors(np.full(len(classes), 1 / len(classes)) if priors is None else priors, classes, dtype)
     return BayesRule(
-        (classes, tuple(log_densities[label] for label in classes)), (priors, read_costs(costs, classes, dtype))
+        (classes, snapshot(tuple(log_densities[label] for label in classes))),
+        (priors, read_costs(costs, classes, dtype)),
     )
 
 

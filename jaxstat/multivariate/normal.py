@@ -9,7 +9,7 @@ from jaxstat.data.variables import Variables
 from jaxstat.engine.products import squared_distances
 from jaxstat.engine.spectra import is_dwarfed, orient, singular
 from jaxstat.engine.withhold import withhold
-from jaxstat.multivariate.base import Analysis, Kept, map_rows
+from jaxstat.multivariate.base import AnalysisWithRows, Kept, map_rows
 from jaxstat.multivariate.rules import TrainedRule, decide, normalise
 from jaxstat.results.base import HOST, computed, derived
 from jaxstat.results.tables import Summary, aligned, count, member_index, number
@@ -39,7 +39,7 @@ class Classes(NamedTuple):
     status: Array
 
 
-class Discriminant(Analysis, TrainedRule):
+class Discriminant(AnalysisWithRows, TrainedRule):
     """In a batch every number has a leading member axis."""
 
     _static: Setup

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstat.backend import special
+from jaxstat.data.kept import hashing_once
 from jaxstat.errors import DataError, check_choice
 from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, cloud, finite, label, one_axes, panels, single, trend
 from jaxstat.results.fit import Fit
@@ -15,6 +16,7 @@ _MOST_PREDICTORS = 12
 _PANELS = ("histogram", "qq", "fitted", "spread")
 
 
+@hashing_once
 def diagnostics(fit: Any, *, which: Any = None, response: Any = None, ax: Any = None) -> Any:
     """The residuals' histogram, normal Q-Q plot, level and spread, and their pattern in each predictor.
 
@@ -60,6 +62,7 @@ def diagnostics(fit: Any, *, which: Any = None, response: Any = None, ax: Any = 
     return axes[0].figure
 
 
+@hashing_once
 def response_curve(
     fit: Any,
     x: Any = None,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.errors import DataError, check_choice, is_whole
@@ -21,6 +22,7 @@ from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import entry_names
 
 
+@hashing_once
 def bootstrap(
     fit: Any,
     reps: int = 2000,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic, run_blocks
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.models.seeds import settle_seed
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+@hashing_once
 def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "CrossValidation":
     """Refit a model without each fold of its rows in turn, and measure its loss on them.
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import fetch, is_traced
+from jaxstat.data.kept import hashing_once
 from jaxstat.engine.devices import using
 from jaxstat.results.tables import Summary
 
@@ -27,9 +28,20 @@ class Result:
     """Whether numbers that were worked out in double precision are given out in single."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(
-            cls, lambda self: ((self._arrays,), (self._static, self._single)), lambda s, a: cls(s[0], *a, s[1])
-        )
+        jax.tree_util.register_pytree_node(cls, cls._flatten, lambda fixed, arrays: cls(fixed[0], arrays[0], fixed[1]))
+
+    def _flatten(self) -> tuple[tuple, tuple]:
+        # This is how the data enter a caller's `jit`, inside which they can no longer be checked.
+        self._check_shared()
+        return (self._arrays,), (self._static, self._single)
+
+    def _check_shared(self) -> None:
+        """Raise if an array that it shares with the caller has changed."""
+
+    def _leaves(self) -> list[Any]:
+        """Its arrays, and those of any result inside it, for their kinds and not their values."""
+        nodes = jax.tree.leaves(self._arrays, is_leaf=lambda node: isinstance(node, Result))
+        return [leaf for node in nodes for leaf in (node._leaves() if isinstance(node, Result) else [node])]
 
     def __init__(self, static: Any, arrays: Any, single: bool = False) -> None:
         self.__dict__.update(_static=static, _arrays=arrays, _single=single)
@@ -42,7 +54,7 @@ class Result:
 
     @cached_property
     def _place(self) -> int:
-        leaves = jax.tree.leaves(self._arrays)
+        leaves = self._leaves()
         return TRACED if is_traced(*leaves) else DEVICE if any(isinstance(a, jax.Array) for a in leaves) else HOST
 
     @cached_property
@@ -62,11 +74,12 @@ class Result:
 
     @property
     def _form(self) -> "Form":
-        return Form.like(*jax.tree.leaves(self._arrays) * (self._place == DEVICE), single=self._single)
+        return Form.like(*(self._leaves() if self._place == DEVICE else ()), single=self._single)
 
     def _describe(self) -> Summary:
         raise NotImplementedError
 
+    @hashing_once
     def summary(self) -> Summary:
         """The printed table; a notebook shows it as HTML."""
         return self._on_host._describe()
@@ -150,7 +163,7 @@ class derived(Generic[T]):
     """A property that is computed once, in NumPy, unless the result is traced. It answers in the result's own kind."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute, self.quietly = compute, np.errstate(all="ignore")(compute)
+        self.compute, self.quietly = compute, hashing_once(np.errstate(all="ignore")(compute))
         self.name = compute.__name__
         self.__doc__ = compute.__doc__
 
@@ -175,6 +188,7 @@ class derived(Generic[T]):
 def computed(method: Callable[..., T]) -> Callable[..., T]:
     """`derived`, for a method with arguments."""
 
+    @hashing_once
     @wraps(method)
     def call(result: Any, *args: Any, **options: Any) -> T:
         with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):

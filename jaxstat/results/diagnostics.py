@@ -143,7 +143,7 @@ class FitRows(FitTotals):
         is_slope = np.array(self.names) != "Intercept"
 
         def of_part(fit: FitRows) -> Array:
-            root, ridge = fit._expected_root, fit._unchecked_data.ridge
+            root, ridge = fit._expected_root, fit._fixed.ridge
 
             def total(power: int, centre: Array) -> Array:
                 def of_rows(X: Array, weight: Array, _: Array, freq: Array) -> Array:
@@ -179,7 +179,7 @@ class FitRows(FitTotals):
 
     def _weighted_rows(self, function: Callable[[Array, Array, Array, Array], Array]) -> list[Array]:
         """On blocks of rows, with one occurrence's expected and observed weight, and its frequency."""
-        settings, solution, data = self._static.settings, self._solution, self._unchecked_data
+        settings, solution, data = self._static.settings, self._solution, self._data
         xp, family = namespace(solution.coef, *data), settings.family
         is_observed = isinstance(family, CustomFamily) and not {"mean", "variance"} <= family.programs.keys()
 

@@ -18,8 +18,8 @@ def average_effects(fit: FitPasses, names: list[str]) -> tuple[Array, Array]:
         fit._static.labels.coding,
         fit._static.origin,
     )
-    xp = namespace(solution.coef, *fit._unchecked_data)
-    at = fit._at_estimate(fit._unchecked_data)
+    xp = namespace(solution.coef, *fit._data)
+    at = fit._at_estimate(fit._data)
     data = at.data
     share = xp.where(at.used, 1.0 if data.freq is None else data.freq, 0).astype(settings.dtype)
     share = share / xp.maximum(share.sum(-1, keepdims=True), np.finfo(settings.dtype).tiny)
@@ -55,7 +55,7 @@ def average_effects(fit: FitPasses, names: list[str]) -> tuple[Array, Array]:
     from jaxstat.data.effects import design_changes
 
     assert origin is not None
-    complete = np.flatnonzero(np.isfinite(fit._unchecked_data.X).all(-1))
+    complete = np.flatnonzero(np.isfinite(fit._data.X).all(-1))
     frame, found = origin.frame.rows(origin.take(complete).rows, coding.columns), {}
 
     def whole(design: np.ndarray) -> np.ndarray:

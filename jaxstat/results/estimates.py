@@ -109,7 +109,7 @@ class FitEstimates(FitPasses):
     @derived
     def _meat(self) -> tuple[Array, Array]:
         def of_part(fit: FitEstimates) -> tuple[Array, Array]:
-            data, kind, root = fit._unchecked_data, str(fit._static.sandwich), fit._covariance_root
+            data, kind, root = fit._data, str(fit._static.sandwich), fit._covariance_root
             count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
             # Sums are cheaper to whiten than rows. Those of products then lose twice the digits.
             later = fit._place != TRACED and root.shape[-2] == len(fit.names) and kind in ("HC0", "HC1")
@@ -148,7 +148,7 @@ class FitEstimates(FitPasses):
             flat = jax.tree.map(
                 lambda a: a.reshape(-1, *a.shape[len(lead) :]), (fit._solution, critical, dispersion, wanted)
             )
-            data = one_member_axis(fit._unchecked_data.for_engine()._replace(start=None), lead).astype(one.dtype)
+            data = one_member_axis(fit._data.for_engine()._replace(start=None), lead).astype(one.dtype)
             given: tuple[Any, ...] = (data, *flat)
             if xp is not np:
                 given = jax.lax.stop_gradient((jax.tree.map(xp.asarray, data), *flat))

@@ -75,12 +75,12 @@ class Fit(FitRows):
             raise DataError("weights= describes new observations, so it is for kind='observation'")
         rows, precision = self._new_rows(new, offset, by), None
         if kind == "observation":
-            own = self._unchecked_data.weights
+            own = (self._data if new is None else self._held_data).weights
             precision = read_new_weights(new, weights, own, self._static.labels, rows.X.shape[-2])
         return rows, precision
 
     def _new_rows(self, new: Any, offset: Any, by: Any) -> NewRows:
-        model, data = self._static, self._unchecked_data
+        model, data = self._static, self._data if new is None else self._held_data
         if new is None:
             if offset is not None or by is not None:
                 raise DataError("offset= and by= describe new rows, and none were given")
@@ -96,7 +96,7 @@ class Fit(FitRows):
         if model.labels.coding is not None and model.labels.coding.spec is not None and model.origin is not None:
             from jaxstat.data.coding import check_rowwise
 
-            check_rowwise(model.labels.coding, model.origin.frame, self._unchecked_data.X, model.origin.rows)
+            check_rowwise(model.labels.coding, model.origin.frame, self._data.X, model.origin.rows)
         return True
 
     def _title(self) -> str:
@@ -125,11 +125,7 @@ class Fit(FitRows):
         if self.status >= Status.NOT_CONVERGED:
             return super()._explain_status()
         if gaps is not None and self.status == Status.SEPARATED:
-            advice = (
-                "; firth=True gives finite estimates"
-                if family.allows_firth and self._unchecked_data.ridge is None
-                else ""
-            )
+            advice = "; firth=True gives finite estimates" if family.allows_firth and self._fixed.ridge is None else ""
             parts.append(
                 f"the data are separated, so there is no finite estimate for {self._named(gaps.limits != 0)}{advice}"
             )

@@ -106,7 +106,7 @@ class GLMFit(Fit):
     @derived
     def null_deviance(self) -> Array:
         """Of the model with the offset and a constant, or with the offset alone if the columns span no constant."""
-        settings, data = self._static.settings, self._unchecked_data
+        settings, data = self._static.settings, self._data
         family, constant = settings.family, self._has_constant
         if not isinstance(family, GLMFamily):
             raise DataError("a js.Family has no null_deviance; fit the null model and compare loglik")
@@ -145,7 +145,7 @@ class GLMFit(Fit):
     def _kind(self) -> str:
         settings = self._static.settings
         details = [self.family, *[f"{self.link} link"] * bool(self.link), *["Firth's penalty"] * settings.firth]
-        details += ["ridge"] * (self._unchecked_data.ridge is not None)
+        details += ["ridge"] * (self._fixed.ridge is not None)
         details += ["expected information"] * (settings.expected and not self._static.sandwich)
         return f"GLM ({', '.join(details)})"
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxstat.backend import is_traced, namespace
-from jaxstat.data.arrays import UNSEALED, Seal
 from jaxstat.data.inputs import Labels
+from jaxstat.data.kept import UNSEALED, Seal
 from jaxstat.engine.groups import Groups
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.families import RowFamily
@@ -89,7 +89,7 @@ class FitMembers(ModelFit):
     @property
     def _family(self) -> RowFamily:
         """Given its parameters."""
-        return self._static.settings.family.given(self._unchecked_data.parameters, self._solution.extra)
+        return self._static.settings.family.given(self._fixed.parameters, self._solution.extra)
 
     @property
     def names(self) -> list[str]:
@@ -103,21 +103,27 @@ class FitMembers(ModelFit):
 
     @property
     def _held_data(self) -> Problem:
+        """For their shapes, and for which fields there are. Only `_data` vouches for their values."""
         constants, leaves = self._static.constants, self._arrays[1]
         if constants is None:
             return leaves
         return Problem(*(fixed if leaf is None else leaf for fixed, leaf in zip(constants.fields, leaves, strict=True)))
 
     @property
-    def _unchecked_data(self) -> Problem:
+    def _data(self) -> Problem:
+        """The one way to the rows: it raises if they are not as the fit saw them."""
         data = self._held_data
+        self._static.seal.check(data)
         return data if namespace(*data) is np else self._at_hand(data)
 
     @property
-    def _data(self) -> Problem:
-        data = self._unchecked_data
-        self._static.seal.check(data)
-        return data
+    def _fixed(self) -> Problem:
+        """The fields that have no rows. They are always the result's own."""
+        data = self._held_data
+        return self._at_hand(Problem(None, None, start=data.start, ridge=data.ridge, parameters=data.parameters))
+
+    def _check_shared(self) -> None:
+        self._static.seal._replace(refusal=None).check(self._held_data)
 
     @property
     def groups(self) -> list | None:
@@ -126,11 +132,13 @@ class FitMembers(ModelFit):
 
     def _take(self, index: Any) -> Self:
         model = self._static
-        data, groups, labels = self._unchecked_data if model.groups else self._held_data, model.groups, model.labels
-        if groups is not None:
-            self._static.seal.check(data)
+        data, groups, labels, seal = self._held_data, model.groups, model.labels, model.seal
+        if groups is None:
+            part, seal = seal.take(data, take_members(data, index), index)
+        else:
             rows, groups = groups.subset(index)
-            data, model = data.rows(rows), model._replace(origin=model.origin and model.origin.take(rows))
+            part, seal = seal.take(data, self._at_hand(data).rows(rows), rows)
+            model = model._replace(origin=model.origin and model.origin.take(rows))
         if labels.members is not None:
             members = np.array(labels.members, object)[index]
             labels = (
@@ -139,8 +147,8 @@ class FitMembers(ModelFit):
                 else labels._replace(members=None, response=members if isinstance(members, str) else labels.response)
             )
         solution = jax.tree.map(lambda field: field[index], self._solution)
-        model = model._replace(labels=labels, groups=groups, constants=None)
-        return self._of(model, solution, take_members(data, index))
+        model = model._replace(labels=labels, groups=groups, constants=None, seal=seal)
+        return self._of(model, solution, part)
 
     def group(self, label: Any) -> Self:
         """The member for one group of a `by=` fit, or for one named response."""

@@ -161,7 +161,7 @@ class ModelFit(Inference, WithData):
     def _notes(self) -> list[str]:
         rows = int(self.n_missing.sum())
         dropped = f"; {rows:,} {'row' if rows == 1 else 'rows'} dropped for missing values" if rows else ""
-        clustered = ", clustered" if self._static.sandwich and self._data.cluster is not None else ""
+        clustered = ", clustered" if self._static.sandwich and self._held_data.cluster is not None else ""
         errors = [] if self._static.sandwich is None else [f"Sandwich errors ({self._static.sandwich}{clustered})"]
         if self._solution.status.ndim:
             least, most = (count(extreme(self.nobs) if self.nobs.size else 0) for extreme in (np.min, np.max))
@@ -177,6 +177,10 @@ class ModelFit(Inference, WithData):
                 f"Log-likelihood {number(self.loglik, 6)}; AIC {number(self.aic, 6)}; BIC {number(self.bic, 6)}"
             )
         return notes if self.status == Status.OK else [*notes, f"Status {self.status.name}: {self._explain_status()}"]
+
+    @property
+    def _held_data(self) -> Any:
+        return self._arrays[1]
 
     @property
     def _data(self) -> Any:

@@ -8,27 +8,34 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, every, join, take
-from jaxstat.data.arrays import UNSEALED
+from jaxstat.data.kept import UNSEALED
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.memory import block_elements, floor_power
-from jaxstat.engine.predictor import is_near_origin
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.families.base import RowFamily
 from jaxstat.results.base import HOST, TRACED
 from jaxstat.results.members import FitMembers
 from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows
 
+_MOST_EXTRAPOLATION = 100.0
+"""In spreads of the columns: an origin this far from the data costs raw coefficients two digits of a prediction."""
+
 
 class FitPasses(FitMembers):
+    def _checked(self) -> Self:
+        """For the rest of one call: its members may be views of the caller's arrays."""
+        self._static.seal.check(self._held_data)
+        return type(self)(self._static._replace(seal=UNSEALED), self._arrays)
+
     def _by_parts(self, function: Callable[[Self], Any], stack_groups: bool = False) -> Any:
         """`function` of the whole, a group or a block of members at a time: it needs `n * p` numbers each.
 
         With `stack_groups`, it may be given several groups as a batch whose rows are padded with missing ones.
         """
-        (n, q), groups = self._data.X.shape[-2:], self._static.groups
+        (n, q), groups = self._held_data.X.shape[-2:], self._static.groups
         if self._place == TRACED or self._solution.status.ndim == 0:
             return function(self)
-        checked = type(self)(self._static._replace(seal=UNSEALED), self._arrays)
+        checked = self._checked()
 
         def blocks(count: int, length: int) -> list[slice]:
             return spans(count, 8 * block_elements() // (length * (q + 4)))
@@ -41,7 +48,7 @@ class FitPasses(FitMembers):
             if length is None:
                 return jax.tree.map(lambda value: np.asarray(value)[None], function(checked[positions[0]]))
             model = checked._static._replace(groups=None, origin=None, constants=None)
-            data = groups.stacked(self._unchecked_data, positions, length)
+            data = groups.stacked(self._data, positions, length)
             return function(self._of(model, take(self._solution, positions), data))
 
         batches = groups.batches() if stack_groups else [(position, None) for position in np.arange(len(self))[:, None]]
@@ -52,10 +59,12 @@ class FitPasses(FitMembers):
     @cached_property
     def _line(self) -> tuple[RowFamily, float, np.ndarray] | None:
         """Of one fit on the host with every estimate: its family, intercept and slopes, if these lose no digits."""
-        solution, first, X = self._solution, int(self._static.settings.intercept), self._held_data.X
+        solution, first = self._solution, int(self._static.settings.intercept)
         if self._place != HOST or solution.status.ndim or solution.status or solution.coef.dtype != np.float64:
             return None
-        if not (type(X) is np.ndarray and every(solution.coef) and is_near_origin(X, solution.shift, 0)):
+        # The intercept's error grows with the distance from the columns' means.
+        at_means, at_origin = solution.root[0], recentre(solution.root.T, -solution.shift).T[0]
+        if not (every(solution.coef) and at_origin @ at_origin <= _MOST_EXTRAPOLATION**2 * (at_means @ at_means)):
             return None
         return self._family, first * recentre(solution.coef, -solution.shift)[0], solution.coef[first:]
 
@@ -68,17 +77,17 @@ class FitPasses(FitMembers):
     @cached_property
     def _small_data(self) -> Problem | None:
         is_one = self._place == HOST and self._solution.status.ndim == 0
-        return self._unchecked_data if is_one and self._held_data.X.size <= block_elements() // 2 else None
+        return self._data if is_one and self._held_data.X.size <= block_elements() // 2 else None
 
     @cached_property
     def _small_rows(self) -> Fitted:
-        return at_estimate(self._unchecked_data, self._solution, self._static.settings)
+        return at_estimate(self._data, self._solution, self._static.settings)
 
     def _over_rows(
         self, function: Callable[..., Array], *values: Array, total: bool = False, with_design: bool = True
     ) -> Array:
         """`function(rows, *values)` in every row, or its total, given some numbers that each member has one of."""
-        settings, solution, data = self._static.settings, self._solution, self._unchecked_data
+        settings, solution, data = self._static.settings, self._solution, self._data
         if self._small_data is not None:
             result = function(self._small_rows, *(np.asarray(value)[..., None] for value in values))
             return result.sum(-1) if total else result
@@ -86,7 +95,6 @@ class FitPasses(FitMembers):
             # The design has no say in which rows are used.
             data, lead = data._replace(X=data.X[..., :0]), slice(int(settings.intercept))
             solution = solution._replace(coef=solution.coef[..., lead], shift=solution.shift[..., lead], gaps=None)
-        self._static.seal.check(data)
 
         def of_block(block: Block) -> Array:
             return function(at_estimate(block.problem, block.solution, settings, total), *block.values)
@@ -102,7 +110,7 @@ class FitPasses(FitMembers):
         return spans(n, length) if n > length else [slice(None)]
 
     def _sum_over_rows(self, function: Callable[[Problem, slice], Any], least: int = 0) -> Any:
-        data = self._unchecked_data
+        data = self._data
         return sum_blocks(lambda at: function(data.rows(at), at), self._row_blocks(least), "evaluating")
 
     def _by_rows(self, function: Callable[[Self], Any], *shape: int) -> Any:
@@ -111,7 +119,6 @@ class FitPasses(FitMembers):
         if groups is None:
             return self._by_parts(function)
         values = np.full((len(groups.codes), *shape), np.nan, self._static.settings.dtype)
-        self._static.seal.check(self._unchecked_data)
-        for i, member in enumerate(type(self)(self._static._replace(seal=UNSEALED), self._arrays)):
+        for i, member in enumerate(self._checked()):
             values[groups.rows(i)] = function(member)  # type: ignore[arg-type]
         return values

@@ -57,7 +57,7 @@ def predict_new(fit: FitPasses, new: NewRows, on_link_scale: bool) -> Array:
     sizes = {len(field) for field, own in zip(rows, rows.batched, strict=True) if own}
     if sizes and (codes is not None or (solution.coef.ndim > 1 and sizes - {1, len(fit)})):
         raise DataError("the batch axis of the new rows does not match the fit's")
-    given = rows._replace(parameters=fit._unchecked_data.parameters)
+    given = rows._replace(parameters=fit._fixed.parameters)
     result = over_rows(lambda block: predict_block(block, settings, on_link_scale), given, solution, codes)
     if not isinstance(result, np.ndarray) or np.isnan(result).any():
         refuse_infinite(new.X, lambda j: f"column '{fit.names[settings.intercept + j]}'")

@@ -34,7 +34,7 @@ class QuantileFit(Fit):
     @derived
     def quantile(self) -> Array:
         """The one that was fitted."""
-        return self._unchecked_data.parameters[..., 0] + 0 * self._solution.nobs
+        return self._fixed.parameters[..., 0] + 0 * self._solution.nobs
 
     @derived
     def objective(self) -> Array:
@@ -86,8 +86,8 @@ class QuantileFit(Fit):
 def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     """Powell's sandwich, with Epanechnikov's kernel and Hall and Sheather's bandwidth."""
     settings, solution = fit._static.settings, fit._solution
-    xp, p = namespace(solution.coef, *fit._unchecked_data), solution.coef.shape[-1]
-    at, tau = fit._at_estimate(fit._unchecked_data), xp.asarray(fit.quantile)[..., None]
+    xp, p = namespace(solution.coef, *fit._data), solution.coef.shape[-1]
+    at, tau = fit._at_estimate(fit._data), xp.asarray(fit.quantile)[..., None]
     data = at.data
     weights, freq = (xp.where(at.used, 1 if a is None else a, 0).astype(settings.dtype) for a in data[2:4])
     residual, share = _beyond_rounding(at, freq), weights * freq

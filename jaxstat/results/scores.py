@@ -54,7 +54,7 @@ def row_scores(fit: FitPasses, data: Problem, root: Array, with_leverage: bool =
 
 def row_influence(fit: FitPasses) -> Array:
     """The derivative of the raw coefficients in each row's frequency, `(..., n, p)`."""
-    settings, solution, data = fit._static.settings, fit._solution, fit._unchecked_data
+    settings, solution, data = fit._static.settings, fit._solution, fit._data
     root, p, xp = joint_root(solution), solution.coef.shape[-1], namespace(solution.coef, *data)
     back = -solution.shift[..., None, :]
     lost = (~fit.estimated | (solution.root == 0).all((-2, -1))[..., None])[..., None]

@@ -68,7 +68,7 @@ def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
                 _by_bordering(member, columns, test, own)
         index = _waiting(own)
         # Columns that never vary are common, and need no fit.
-        if member._static.settings.intercept and member._unchecked_data.ridge is None:
+        if member._static.settings.intercept and member._fixed.ridge is None:
             for at in spans(len(index), 16 * block_elements() // len(columns)):
                 low, high = (extreme.reduce(columns[:, index[at]], 0) for extreme in (np.fmin, np.fmax))
                 own.status[0, index[at][(low == high) & np.isfinite(low)]] = Status.RANK_DEFICIENT
@@ -85,7 +85,7 @@ def _waiting(found: Findings) -> np.ndarray:
 
 
 def _is_plain(fit: Fit) -> bool:
-    settings, special = fit._static.settings, fit._static.sandwich or fit._unchecked_data.ridge is not None
+    settings, special = fit._static.settings, fit._static.sandwich or fit._fixed.ridge is not None
     simple = settings.family.is_concave and not (settings.family.extra or settings.firth or special)
     return simple and bool(np.all(fit._solution.status <= Status.RANK_DEFICIENT))
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxstat.backend import Array, is_traced
-from jaxstat.data.arrays import Seal, as_numbers, is_pandas, retain
+from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import open_frame
+from jaxstat.data.kept import Seal, hashing_once, retain
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.engine.problem import Problem
@@ -26,6 +27,7 @@ _PRINTED = 10
 _TITLES = {"wald": "Wald", "lrt": "likelihood-ratio", "score": "score"}
 
 
+@hashing_once
 def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
     """Add each column of `candidates` to a fitted model in turn, and test it.
 
@@ -55,7 +57,7 @@ def _check_fit(fit: Any, test: str) -> None:
         raise DataError(f"fit must be the result of lm or glm, which have a linear predictor; got {type(fit).__name__}")
     if fit._place == TRACED or fit._solution.status.ndim > 1:
         raise DataError("fit must be one fit or one batch, outside jit, vmap and grad")
-    ridge = fit._unchecked_data.ridge
+    ridge = fit._fixed.ridge
     if test != "wald" and fit._static.sandwich is not None:
         raise DataError(f"test={test!r} trusts the likelihood, and a sandwich covariance says not to; use 'wald'")
     if test != "wald" and (fit._static.settings.firth or ridge is not None):
@@ -80,7 +82,7 @@ def _read_candidates(candidates: Any, fit: Fit) -> tuple[np.ndarray, tuple[str, 
     if is_traced(columns):
         raise DataError("candidates cannot be traced")
     fit._check_index(candidates=candidates)
-    columns, n = columns[:, None] if columns.ndim == 1 else columns, fit._unchecked_data.X.shape[-2]
+    columns, n = columns[:, None] if columns.ndim == 1 else columns, fit._held_data.X.shape[-2]
     if columns.ndim != 2 or len(columns) != n or not columns.size:
         fix = "; transpose it" if columns.shape[1:] == (n,) else ""
         raise DataError(f"candidates has shape {columns.shape}, but must have the fit's {n} rows and some columns{fix}")
