@@ -11,12 +11,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxstat.data.kept import COPY_MAX_BYTES
 from jaxstat.data.limits import check_design_size
+from jaxstat.data.spelling import sorted_labels
 from jaxstat.engine.tall import TALL_ELEMENTS
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.families import get_family
 from jaxstat.models.regression import glm, lm, quantreg
 from jaxstat.multivariate.discriminant import lda, qda
-from jaxstat.multivariate.rules import decide
+from jaxstat.multivariate.rules import decide, read_costs, read_priors
 
 __all__ = [
     "GLMRegressor",
@@ -197,7 +198,12 @@ class _Discriminant(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         X, codes = self._labelled(X, y)
-        self.fit_ = type(self)._analyse(X, self.classes_[codes], priors=self.priors, costs=self.costs)
+        classes, dtype = self.classes_.tolist(), np.dtype(float)
+        priors = None if self.priors is None else read_priors(self.priors, classes, dtype)
+        # scikit-learn keeps apart the spellings that jaxstat would take for one class, and has its own order.
+        are_distinct = len(sorted_labels(classes)) == len(classes)
+        labels = pd.Categorical.from_codes(codes, classes) if are_distinct else codes
+        self.fit_ = type(self)._analyse(X, labels, priors=priors, costs=read_costs(self.costs, classes, dtype))
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -9,9 +9,11 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import stats
 from support import close, same_fit
 
 import jaxstat as js
+from jaxstat import sklearn
 from jaxstat.data.columns import read_column
 
 COMPOSED, DECOMPOSED = "Malm\u00f6", "Malmo\u0308"
@@ -143,3 +145,159 @@ def test_groups_are_the_callers_own_labels(d, kind):
     assert identical(fit.groups, labels)
     close(fit.group(labels[1]).coef, plain.coef[1])
     close(fit.predict(d[:1], by=by[:1]), plain.fitted[:1])
+
+
+def three_classes(labels):
+    codes = np.arange(60)[::-1] % len(labels)
+    X = np.random.default_rng(0).normal(size=(60, 2)) + 2 * codes[:, None]
+    return X, codes, [labels[code] for code in codes]
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_a_rule_answers_in_the_callers_own_labels(kind):
+    labels = LABELS[kind]
+    X, codes, y = three_classes(labels)
+    shares = np.arange(1, len(labels) + 1) / sum(range(len(labels) + 1))
+    priors, plain = dict(zip(labels[::-1], shares[::-1], strict=True)), js.lda(X, codes, priors=shares)
+    expected, frame = [labels[code] for code in plain.predict(X)], dict(a=X[:, 0], b=X[:, 1], y=y)
+    densities = [stats.multivariate_normal(mean, plain.cov).logpdf for mean in plain.means]
+    for rule in (
+        js.lda(X, y, priors=priors),
+        js.lda(X, pd.Series(y, dtype=object), priors=priors, classes=labels[::-1]),
+        js.lda("y ~ a + b", frame, priors=priors),
+        js.bayes_rule(dict(zip(labels[::-1], densities[::-1], strict=True)), priors=priors),
+    ):
+        assert identical(rule.classes.tolist(), labels) and identical(rule.predict(X).tolist(), expected)
+        assert str(labels[0]) in str(rule)
+
+
+@pytest.mark.parametrize("unit", ["D", "s", "ns"])
+def test_predicted_dates_equal_the_callers(unit):
+    X, codes, y = three_classes(np.array(["2024-01-01", "2024-02-01"], f"M8[{unit}]"))
+    assert ((js.qda(X, np.array(y)).predict() == np.array(y)) == (js.qda(X, codes).predict() == codes)).all()
+
+
+@pytest.mark.parametrize("labels", [[False, True], ["no", " yes"], ["Lund", DECOMPOSED], list(Colour)[:2]], ids=str)
+def test_a_binomial_rule_answers_in_the_responses_own_labels(labels):
+    X, codes, y = three_classes(labels)
+    expected = [labels[code] for code in js.classifier(js.glm(X, codes, family="binomial")).predict()]
+    frame = pd.DataFrame(dict(a=X[:, 0], b=X[:, 1], y=y))
+    for arguments in ((X, y), (X, np.array(y)), (X, frame[["y"]]), ("y ~ a + b", frame)):
+        assert identical(js.classifier(js.glm(*arguments, family="binomial")).predict().tolist(), expected)
+
+
+@pytest.mark.parametrize("labels", [["no", " yes", "z"], ["no", "yes", "yes "], [COMPOSED, DECOMPOSED, "Lund"]])
+def test_scikit_learns_classes_keep_its_own_order(labels):
+    X, codes, y = three_classes(labels)
+    ours = sklearn.LinearDiscriminantAnalysis(priors=dict(zip(labels, [0.2, 0.3, 0.5], strict=True))).fit(X, y)
+    plain = js.lda(X, codes, priors=[0.2, 0.3, 0.5])
+    assert ours.predict(X).tolist() == [labels[code] for code in plain.predict()]
+    close(ours.predict_proba(X), plain.posterior()[:, np.argsort(labels)])
+
+
+def labelled_calls(d):
+    """For each argument: a call, and a labelled value in the right order."""
+    variables, responses, classes = ["x", "z", "w"], ["k", "m"], ["a", "b", "c"]
+    d = d.assign(k=np.arange(60) % 7, m=np.arange(60) ** 2 % 11)
+    fit, both = js.glm("flag ~ x + z", d, family="binomial"), js.mlm(d[["x", "z"]], d[responses])
+    batch, rule, X = js.lm("k + m ~ x + z", d), js.lda("g ~ x + z + w", d), d[variables]
+    pca, mean, cov = js.pca(X), X.mean(), X.cov()
+    by_name, by_member = pd.Series([0.1, 0.7, -0.2], fit.names), pd.Series([0.25, 0.75], responses)
+    rows = pd.DataFrame([[0, 1, -1], [1, 2, 0]], ["first", "second"], fit.names)
+    table = pd.DataFrame([[3.0, 0, 0.1], [4, 0.2, 0]], responses, fit.names)
+    counts = dict(data=d, family="negative_binomial")
+    return {
+        "contrast": (lambda a: fit.contrast(a).coef, by_name),
+        "test matrix": (lambda a: fit.test(a).stat, rows.reset_index(drop=True)),
+        "value": (lambda a: fit.test(value=a).stat, by_name),
+        "value of rows": (lambda a: fit.test(rows, a).stat, pd.Series([1, 2], rows.index)),
+        "value of members": (lambda a: batch.test(value=a).stat, table),
+        "change": (lambda a: fit.odds_ratios(change=a), by_name),
+        "point": (lambda a: fit.region().contains(a), pd.Series(fit.coef, fit.names)),
+        "start": (lambda a: js.glm("flag ~ x + z", d, family="binomial", start=a).n_iter, fit.table().coef),
+        "starts": (lambda a: js.glm("k + m ~ x + z", d, family="poisson", start=a).n_iter, table.mul([0.3, 2], axis=0)),
+        "theta": (lambda a: js.glm("k + m ~ x", theta=a, **counts).se, by_member),
+        "ridge": (lambda a: js.glm("k + m ~ x", d, ridge=a).coef, 100 * by_member),
+        "quantile": (lambda a: js.quantreg("k + m ~ x", d, quantile=a).objective, by_member),
+        "combine": (lambda a: both.interval(d[:2], combine=a), by_member),
+        "priors": (lambda a: js.lda("g ~ x", d, priors=a).priors, pd.Series([0.2, 0.3, 0.5], classes)),
+        "costs": (lambda a: js.qda("g ~ x", d, costs=a).costs, pd.DataFrame(np.tri(3, k=-1), classes, classes)),
+        "mean": (lambda a: js.pca_from_cov(cov, mean=a).mean, mean),
+        "means": (lambda a: js.optimum_error_rate(0 * mean, a, cov), mean),
+        "cov": (lambda a: js.optimum_error_rate(0 * mean, mean, a), cov),
+        "predictor's mean": (lambda a: js.linear_predictor(a, cov, "x").intercept, mean),
+        "centres": (lambda a: js.kmeans(X, 2, init=a).labels, X[:2]),
+        "scores": (pca.inverse_transform, pd.Series([1, 2, 3], ["PC1", "PC2", "PC3"])),
+        "row of pca": (pca.transform, X.iloc[0]),
+        "row of a rule": (rule.posterior, X.iloc[0]),
+        "row of a region": (lambda a: both.prediction_region(a).center, X.iloc[0, :2]),
+        "rows of a fit": (js.lm(X, d.y).predict, X[:3]),
+    }
+
+
+def test_labelled_input_is_matched_by_label(d):
+    for name, (call, value) in labelled_calls(d).items():
+        expected = call(value.to_numpy())
+        is_table = value.ndim == 2 and value.index.dtype.kind != "i"
+        backward = value.iloc[::-1] if value.ndim == 1 else value.iloc[:: -1 if is_table else 1, ::-1]
+        others = [dict(backward)] if value.ndim == 1 else [] if is_table else [pl.from_pandas(backward)]
+        for given in (backward, *others, type(value)(value.to_numpy())):
+            np.testing.assert_allclose(call(given), expected, 1e-9, err_msg=name)
+        last = value.axes[-1][-1]
+        with pytest.raises(js.DataError, match=rf"'stranger'|'{last}'"):
+            call(value.rename({last: "stranger"}, axis=value.ndim - 1))
+
+
+def test_labels_that_are_left_out_or_are_numbers(d):
+    fit = js.glm("flag ~ x + z", d, family="binomial")
+    contrasts = fit.contrast(pd.DataFrame(dict(z=[1, 0], x=[-1, 2]), ["gap", "twice"]))
+    assert contrasts.names == ["gap", "twice"]
+    close(contrasts.coef, fit.contrast("z - x, 2*x").coef)
+    close(fit.test([{"z": 1}, {"x": 1}], {"x": 1, "z": 0}).stat, fit.test("x = 1, z = 0").stat)
+    close(fit.odds_ratios(change={"z": 5}), fit.odds_ratios(change=[1, 1, 5]))
+    close(fit.predict(d.iloc[4]), fit.fitted[4:5])
+    close(js.lm(d.x, d.y).predict(d), js.lm(d.x, d.y).fitted)
+    with pytest.raises(js.DataError, match="one for each member"):
+        js.glm("y ~ x + z", d, ridge=pd.Series(dict(x=1, z=2)))
+    X, codes, _ = three_classes(range(3))
+    priors = pd.Series([0.2, 0.3, 0.5])
+    close(js.lda(X, pd.Categorical(codes, [2, 0, 1]), priors=priors).priors, [0.5, 0.2, 0.3])
+    close(js.lda(X, codes + 1, priors=priors).priors, priors)
+
+
+def test_frames_of_row_options_and_of_distances_are_matched(d):
+    y, weights = d[["y", "w"]], d[["y", "w"]].abs()
+    expected = js.lm(d.x, y, weights=weights.to_numpy().T)
+    same_fit(js.lm(d.x, y, weights=weights[["w", "y"]]), expected)
+    same_fit(js.lm(d.x, y, weights=weights.add_prefix("of ")), expected)
+    names = list("abcde")
+    distances = pd.DataFrame(abs(np.subtract.outer(*[d.x.to_numpy()[:5]] * 2)), names, names)
+    close(js.hclust(distances[list("cabed")], metric="precomputed").merges, js.hclust(d[["x"]][:5]).merges)
+    with pytest.raises(js.DataError, match="has 'f' and lacks 'e'"):
+        js.hclust(distances.rename(columns=dict(e="f")), metric="precomputed")
+
+
+@pytest.fixture
+def trials():
+    """Binomial rows, the same as one row a person, and the ways to give the first to `glm`."""
+    rng = np.random.default_rng(1)
+    rows = pd.DataFrame(dict(x=rng.normal(size=12), arm=list("ab") * 6, n=rng.integers(2, 30, 12)))
+    rows["k"] = rng.binomial(rows.n, 1 / (1 + np.exp(-rows.x)))
+    split = pd.concat([rows.assign(k=1, n=rows.k), rows.assign(k=0, n=rows.n - rows.k)], ignore_index=True)
+    ways = [
+        dict(data=rows, trials="n"),
+        dict(data=rows.assign(k=rows.k / rows.n), weights="n"),
+        dict(data=split, freq="n"),
+        dict(data=split, weights="n"),
+    ]
+    return split.loc[split.index.repeat(split.n)], ways
+
+
+def test_a_rules_errors_count_the_trials(trials):
+    people, ways = trials
+    expected = js.classifier(js.glm("k ~ x * arm", people, family="binomial"))
+    for options in ways:
+        rule = js.classifier(js.glm("k ~ x * arm", family="binomial", **options))
+        close(rule.priors, expected.priors)
+        for method in ("apparent", "loo"):
+            close(rule.confusion(method), expected.confusion(method))

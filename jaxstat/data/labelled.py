@@ -8,6 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import check_rows
 from jaxstat.data.inputs import check_alignment, group_column, integer_codes, open_frame
+from jaxstat.data.spelling import Positions, sorted_labels, warn_of_letter_case
 from jaxstat.data.variables import Variables, read_table
 from jaxstat.errors import DataError
 
@@ -39,6 +40,8 @@ def read_labelled(design: Any, source: Any, data: Any, classes: Any, scope: Mapp
             raise DataError(f"labels must be one column, but has {len(frame.names)}")
         check_alignment(None, {"X": design, "labels": source})
         labels, response = (labels, response) if frame is None else (frame[frame.names[0]], frame.names[0])
+    if isinstance(labels, (list, tuple)) and len(labels) == X.shape[-2] and isinstance(labels[0], tuple):
+        labels = np.fromiter(labels, object)
     found, codes = _codes(labels, classes)
     check_rows(codes, "labels", X.shape[-2])
     X = X[0] if X.ndim > 2 and len(X) == 1 and codes.ndim > 1 else X
@@ -49,6 +52,7 @@ def read_labelled(design: Any, source: Any, data: Any, classes: Any, scope: Mapp
         raise DataError(f"'{response}' must have two or more classes, but has {len(found)}")
     if len(found) > max(X.shape[-2] // 2, 20):
         raise DataError(f"'{response}' has {len(found):,} classes in {X.shape[-2]:,} rows; is it a measurement?")
+    warn_of_letter_case({response: found}, 4)
     return Labelled(X, codes, variables, found, response)
 
 
@@ -76,7 +80,9 @@ def _from_formula(formula: str, frame: Any, scope: Mapping[str, Any]) -> tuple[A
 
 
 def _codes(labels: Any, classes: Any) -> tuple[tuple, Array]:
-    wanted = None if classes is None else tuple(sorted(set(np.asarray(classes, object).tolist())))
+    wanted = (
+        None if classes is None else sorted_labels(np.asarray(classes) if namespace(classes) is not np else classes)
+    )
     if is_traced(labels):
         if wanted is None:
             raise DataError("traced labels need classes=, the list of their values")
@@ -85,9 +91,11 @@ def _codes(labels: Any, classes: Any) -> tuple[tuple, Array]:
     found, codes = _distinct(labels)
     if wanted is None:
         return tuple(found), codes
-    for label in set(found) - set(wanted):
-        raise DataError(f"the label {label!r} is not among classes={list(wanted)}")
-    return wanted, np.array([*map(wanted.index, found), -1])[codes]
+    positions = Positions(wanted)
+    for label in found:
+        if label not in positions:
+            raise DataError(f"the label {label!r} is not among classes={list(wanted)}")
+    return wanted, np.array([*(positions[label] for label in found), -1])[codes]
 
 
 def _distinct(labels: Any) -> tuple[list, np.ndarray]:
@@ -101,6 +109,7 @@ def _distinct(labels: Any) -> tuple[list, np.ndarray]:
 
     if isinstance(array, Column):
         return group_codes(array)
+    array = np.asarray(array, object) if isinstance(array, (list, tuple)) else array
     shape = np.shape(array) if np.ndim(array) > 1 else (-1,)
     names, codes = group_codes(group_column(np.ravel(array) if len(shape) > 1 else array, None, "labels"))
     return names, codes.reshape(shape)

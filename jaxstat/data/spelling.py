@@ -42,6 +42,13 @@ def label_order(labels: Sequence[Any]) -> list[int]:
         return sorted(range(len(labels)), key=lambda i: label_key(str(labels[i])))
 
 
+def sorted_labels(labels: Iterable[Any]) -> tuple:
+    """Each once, with Python's numbers and text for NumPy's."""
+    plain = [label.item() if isinstance(label, (np.number, np.bool_, np.character)) else label for label in labels]
+    distinct = list({label_key(label): label for label in plain}.values())
+    return tuple(distinct[i] for i in label_order(distinct))
+
+
 class Positions(dict):
     """Each label's position, which any way of writing the label finds."""
 
@@ -57,6 +64,9 @@ class Positions(dict):
 
     def __contains__(self, label: Any) -> bool:
         return super().__contains__(label) or label_key(label) in self._by_key
+
+    def get(self, label: Any, default: Any = None) -> Any:
+        return super().get(label, self._by_key.get(label_key(label), default))
 
 
 def warn_of_letter_case(levels: Mapping[str, Iterable[Any]], stacklevel: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxstat.backend import Array, every, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, is_pandas
 from jaxstat.data.inputs import design_array, open_frame
+from jaxstat.data.matching import as_rows, labels_of, numbers_by_label, row_labels_of, square_by_label
 from jaxstat.engine.linalg import is_definite
 from jaxstat.errors import DataError
 
@@ -28,16 +29,18 @@ class Variables(NamedTuple):
         return list(self.given or (f"x{j}" for j in range(self.count)))
 
     def read(self, new: Any, name: str = "new") -> Array:
-        """`(..., k, p)`. A frame is read by name if the original was one, and else by position."""
+        """`(..., k, p)`. A frame, or a Series for one row, is read by name if the original had names."""
+        has_formula = self.coding is not None and self.coding.spec is not None
+        if isinstance(new, (list, tuple)):
+            new = numbers_by_label(new, self.names, name, more=True)
+        new = as_rows(new, self.names if self.coding is None else self.coding.columns, self.given is not None)
         frame = open_frame(new)
         if frame is not None and self.coding is not None:
             return self.coding.design(frame)
         if frame is not None:
             values = frame.matrix(self.given or frame.names).T
-        elif self.coding is not None and self.coding.spec is not None:
+        elif has_formula:
             raise DataError("the fit came from a formula, so new rows must be a frame or a dict of columns")
-        elif is_pandas(new) and self.count > 1 and set(self.names) <= set(map(str, new.index)):
-            values = self.read({str(key): [value] for key, value in new.items()})
         else:
             values = design_array(new, name)
             values = values.mT if np.ndim(new) == 1 and self.count > 1 else values
@@ -71,20 +74,20 @@ def read_table(X: Any, resident: bool = False) -> tuple[Array, Variables]:
 
 def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[Array], Variables]:
     """A covariance matrix and some vectors that go with it, each with any leading axes."""
-    frame, labelled = open_frame(cov), [values.index for values in means.values() if is_pandas(values)]
-    given = frame.names if frame is not None else list(map(str, labelled[0])) if labelled else None
-    if is_pandas(cov) and set(cov.index) == set(cov.columns):
-        labelled.append(cov.index)
-    if any(list(map(str, index)) != given for index in labelled):
-        raise DataError(f"the covariance matrix and {' and '.join(means)} must name the same variables in one order")
-    cov = as_numbers(cov, "cov") if frame is None else frame.matrix(frame.names).T
+    given = _variable_names(cov, means)
+    if given is not None and not (labels_of(cov) or row_labels_of(cov)):
+        # The matrix could follow the order of any of the vectors.
+        orders = {tuple(map(str, labels)) for labels in map(labels_of, means.values()) if labels}
+        if len(orders) > 1 and len(set(map(frozenset, orders))) == 1:
+            raise DataError(f"{' and '.join(means)} name the variables in different orders, and cov names none")
+    cov = as_numbers(cov, "cov") if given is None else square_by_label(cov, given, "cov")
     rounding, cov = float(np.finfo(np.float32 if cov.dtype == np.float32 else dtype).eps), cov.astype(dtype)
     cov = cov.reshape(1, 1) if cov.ndim == 0 else cov
     if cov.ndim < 2 or cov.shape[-1] != cov.shape[-2] or not cov.size:
         raise DataError(f"the covariance matrix must be square, but has shape {cov.shape}")
     vectors = []
     for name, values in means.items():
-        vector = None if values is None else as_numbers(values, name).astype(dtype)
+        vector = None if values is None else numbers_by_label(values, given or range(cov.shape[-1]), name).astype(dtype)
         vector = vector[None] if vector is not None and vector.ndim == 0 else vector
         if vector is not None and (
             vector.shape[-1] != cov.shape[-1] or not (is_traced(vector) or np.isfinite(vector).all())
@@ -95,7 +98,17 @@ def read_moments(cov: Any, dtype: np.dtype, **means: Any) -> tuple[Array, list[A
     sizes |= {"the covariance": len(cov)} if cov.ndim > 2 else {}
     if len(set(sizes.values()) - {1}) > 1:
         raise DataError(f"the batch sizes differ: {', '.join(f'{name} has {size}' for name, size in sizes.items())}")
-    return _checked(cov, max(1e-6, 100 * rounding)), vectors, Variables(cov.shape[-1], given and tuple(given))  # type: ignore[arg-type]
+    return _checked(cov, max(1e-6, 100 * rounding)), vectors, Variables(cov.shape[-1], given)
+
+
+def _variable_names(cov: Any, means: dict[str, Any]) -> tuple[str, ...] | None:
+    """The covariance matrix's own labels, or else those of a vector."""
+    if is_pandas(cov) and cov.ndim == 2 and sorted(map(str, cov.index)) == sorted(map(str, cov.columns)):
+        has_labels = labels_of(cov) or row_labels_of(cov) or not any(map(labels_of, means.values()))
+        if has_labels:
+            return tuple(map(str, cov.columns))
+    found = next(filter(None, (labels_of(cov), row_labels_of(cov), *map(labels_of, means.values()))), None)
+    return None if found is None else tuple(map(str, found))
 
 
 @np.errstate(all="ignore")

@@ -2,14 +2,16 @@
 
 import sys
 from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.data.inputs import Inputs, group_column, read_inputs
-from jaxstat.data.spelling import warn_of_letter_case
+from jaxstat.data.input_labels import check_spelling, with_members_matched, with_own_classes
+from jaxstat.data.inputs import Inputs, Labels, read_inputs
+from jaxstat.data.matching import numbers_by_label, rows_by_label, shares_labels
 from jaxstat.engine.problem import Settings
 from jaxstat.errors import DataError
 from jaxstat.families import CustomFamily, Family, RowFamily, get_family
@@ -71,8 +73,7 @@ def lm(
     """
     dtype, sandwich = read_dtype(dtype), read_covariance(cov, cluster, _COVARIANCES, "HC1")
     options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
-    inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
-    check_spelling(inputs, cluster)
+    inputs = _read_inputs((design, source, data, y, intercept), options, False, callers_scope(design))
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *read_stopping(None, 1, dtype))
     return fit_model(LinearFit, settings, inputs, sandwich)
 
@@ -98,12 +99,11 @@ def quantreg(
     `quantile` lies between 0 and 1; several make a batch. `weights` multiply the objective's terms. The other
     arguments are those of `glm`.
     """
-    dtype, tau = read_dtype(dtype), _per_member(quantile, "quantile", True)
+    dtype, options = read_dtype(dtype), given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
+    inputs = _read_inputs((design, source, data, y, intercept), options, False, callers_scope(design))
+    tau = _per_member(quantile, "quantile", True, inputs.labels)
     if not is_traced(tau) and not (tau < 1).all():
         raise DataError(f"quantile must lie between 0 and 1, such as 0.5; got {quantile!r}")
-    options = given(weights=weights, freq=freq, offset=offset, by=by, cluster=cluster)
-    inputs = read_inputs(design, source, data, y, intercept, options, False, callers_scope(design))
-    check_spelling(inputs, cluster)
     stopping = read_stopping(None, 1, dtype)
     settings = Settings(get_family("gaussian"), inputs.labels.intercept, dtype, *stopping, quantile=True)
     if tau.ndim > 1 and inputs.groups is not None:
@@ -161,7 +161,7 @@ def glm(
         theta: Fixes the negative binomial's theta: one number, or one for each member.
         ridge: Takes `ridge / 2` times the slopes' sum of squares off the log-likelihood; one number or one a member.
         firth: Whether to add Firth's penalty, for the logit and the log-link Poisson.
-        start: Coefficients to start from, `(p,)` or `(B, p)`.
+        start: Coefficients to start from, `(p,)` or `(B, p)`, or labelled with their names.
         tol: Stop when a Newton step changes the linear predictor by less; 1e-8 by default.
         max_iter: The most Newton steps.
         dtype: "float64", the default, or "float32".
@@ -189,52 +189,50 @@ def read_request(
     if expected and isinstance(model, CustomFamily):
         for function in ("mean", "variance"):
             model.require(function, "cov='expected'")
-    design, second, data, y, intercept = source
-    inputs = read_inputs(design, second, data, y, intercept, rows, model.is_binomial, scope)
-    check_spelling(inputs, rows.get("cluster"), 4)
+    inputs = _read_inputs(source, rows, model.is_binomial, scope, stacklevel=4)
     settings = Settings(
         model, inputs.labels.intercept, dtype, *read_stopping(tol, max_iter, dtype), bool(firth), expected
     )
     names = inputs.labels.names
+    if theta is not None:
+        theta = _per_member(theta, "theta", True, inputs.labels)
+        parameters = namespace(theta).minimum(namespace(theta).log(1.0 * theta), POISSON_LOG_THETA)
     if start is not None:
-        start = _read_start(start, len(names), inputs.problem.size is not None)
+        start = _read_start(start, inputs.labels, inputs.problem.size is not None)
     if ridge is not None:
-        ridge = _per_member(ridge, "ridge", False) * np.array([name != "Intercept" for name in names], dtype)
+        ridge = _per_member(ridge, "ridge", False, inputs.labels) * np.array(
+            [name != "Intercept" for name in names], dtype
+        )
     return Request(settings, inputs, sandwich, given(start=start, ridge=ridge, parameters=parameters))
 
 
-def check_spelling(inputs: Inputs, cluster: Any, stacklevel: int = 3) -> None:
-    """One warning for all the factors, groups and clusters that have levels which differ only in letter case."""
-    labels, frame = inputs.labels, inputs.frame
-    named = dict(labels.options)
-    levels: dict[str, Any] = {labels.response: labels.levels}
-    if labels.formula is not None and labels.coding is not None and frame is not None:
-        levels |= {name: frame[name].levels() for name in labels.coding.columns if labels.coding.factor_of(name)}
-    if inputs.groups is not None:
-        levels[named.get("by", "by")] = inputs.groups.labels
-    if cluster is not None and getattr(getattr(cluster, "dtype", None), "kind", "O") in "OUT":
-        levels[named.get("cluster", "cluster")] = group_column(cluster, frame, "cluster").levels()
-    warn_of_letter_case(levels, stacklevel)
+def _read_inputs(
+    source: tuple[Any, ...], rows: dict[str, Any], binary: bool, scope: Any, stacklevel: int = 3
+) -> Inputs:
+    design, second, data, y, intercept = source
+    inputs = read_inputs(design, second, data, y, intercept, rows, binary, scope)
+    if binary:
+        inputs = with_own_classes(inputs, second if y is None and not isinstance(design, str) else y)
+    check_spelling(inputs, rows.get("cluster"), stacklevel)
+    return with_members_matched(inputs, rows)
 
 
 def _read_family(family: Any, link: str | None, theta: Any, dtype: np.dtype) -> tuple[RowFamily, Array]:
-    """The family for the engine, and its fixed parameters."""
+    """The family for the engine, and the values that a `Family` has captured."""
     if theta is not None and family != "negative_binomial":
         raise DataError("theta= is for family='negative_binomial'")
     if isinstance(family, Family):
         if link is not None:
             raise DataError("link= does not apply to a js.Family, whose loglik takes the linear predictor")
         return stage_family(family, dtype)
-    if theta is None:
-        return get_family(family, link, family == "negative_binomial"), None
-    theta = _per_member(theta, "theta", True)
-    xp = namespace(theta)
-    return get_family(family, link), xp.minimum(xp.log(1.0 * theta), POISSON_LOG_THETA)
+    return get_family(family, link, family == "negative_binomial" and theta is None), None
 
 
-def _per_member(given: Any, name: str, positive: bool) -> Array:
+def _per_member(given: Any, name: str, positive: bool, labels: Labels) -> Array:
     """As `(1,)` or `(B, 1)`. In a batch, a member whose value is NaN is invalid."""
-    values = as_numbers(given, name)
+    if labels.members is None and (isinstance(given, Mapping) or shares_labels(given, labels.names)):
+        raise DataError(f"{name} is one number, or one for each member, and this fit's members have no labels to match")
+    values = as_numbers(given, name) if labels.members is None else numbers_by_label(given, labels.members, name)
     if values.ndim > 1:
         raise DataError(f"{name} has shape {values.shape}, but must be one number or one for each member")
     if not is_traced(values):
@@ -244,8 +242,9 @@ def _per_member(given: Any, name: str, positive: bool) -> Array:
     return values[..., None]
 
 
-def _read_start(given: Any, p: int, batch: bool) -> Array:
-    start = as_numbers(given, "start")
+def _read_start(given: Any, labels: Labels, batch: bool) -> Array:
+    start = rows_by_label(numbers_by_label(given, labels.names, "start"), given, labels.members, "start")
+    p = len(labels.names)
     if start.shape[-1:] != (p,) or start.ndim > 1 + batch:
         raise DataError(f"start has shape {start.shape}, but needs a value for each of the {p} coefficients")
     if not is_traced(start) and not np.isfinite(start).all():

@@ -7,6 +7,7 @@ import numpy as np
 from jaxstat.backend import Array, namespace
 from jaxstat.data.inputs import design_array, open_frame
 from jaxstat.data.limits import check_width
+from jaxstat.data.matching import numbers_by_label, shares_labels
 from jaxstat.data.variables import Variables
 from jaxstat.engine.predictor import is_near_origin
 from jaxstat.engine.spectra import spectral_rounding
@@ -115,8 +116,10 @@ class PCA(AnalysisWithRows):
 
     @computed
     def inverse_transform(self, scores: Any) -> Array:
-        """The rows, in the variables' own units, that have these scores on the first components."""
+        """The rows, in the variables' own units, with these scores on the first components, or on PC1, PC2, ..."""
         self._need("mean", "inverse_transform")
+        titles = [f"PC{i + 1}" for i in range(self.n_components)]
+        scores = numbers_by_label(scores, titles, "scores", fill=0) if shares_labels(scores, titles) else scores
         frame = open_frame(scores)
         is_one_row = frame is None and np.ndim(scores) == 1 and len(scores) <= self.n_components
         scores = design_array(scores, "scores") if frame is None else frame.matrix(frame.names).T

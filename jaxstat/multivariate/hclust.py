@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import is_pandas
+from jaxstat.data.matching import labels_of, match_labels, row_labels_of
 from jaxstat.data.variables import read_table
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.memory import refuse_oversized
@@ -45,6 +46,7 @@ def hclust(X: Any, *, linkage: str = "complete", metric: str = "euclidean") -> "
     refuse_oversized(8 * n * (n - 1), f"the distances between {n:,} rows", "Cluster a sample, or use kmeans")
     variables.refuse_not_finite(values)
     if metric == "precomputed":
+        values = _in_order_of_rows(values, X)
         _check_distances(values)
         distances = squareform(values, checks=False).astype(np.float64, copy=False)
         distances.clip(0, out=distances)
@@ -78,6 +80,17 @@ def _distances(values: np.ndarray, metric: str) -> np.ndarray:
 
     run_blocks(fill, spans(n, 32), "measuring")
     return distances
+
+
+def _in_order_of_rows(matrix: np.ndarray, X: Any) -> np.ndarray:
+    """A frame of distances may list its columns in another order than its rows."""
+    if not is_pandas(X) or X.ndim != 2:
+        return matrix
+    has_one_side = labels_of(X) is None or row_labels_of(X) is None
+    rows, columns = (list(map(str, axis)) for axis in X.axes)
+    if rows == columns or (has_one_side and (set(rows) != set(columns) or not matrix.diagonal().any())):
+        return matrix
+    return matrix[:, match_labels(columns, rows, "each row of the precomputed matrix")]
 
 
 def _check_distances(matrix: np.ndarray) -> None:

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced
-from jaxstat.data.inputs import open_frame
+from jaxstat.data.inputs import check_alignment, open_frame
+from jaxstat.data.matching import labels_of
 from jaxstat.data.variables import Variables, read_table
 from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
 from jaxstat.engine.memory import block_elements
@@ -62,11 +63,10 @@ def kmeans(
             raise DataError(f"{name} must be a whole number, 1 or more; got {value!r}")
     if not (isinstance(tol, Real) and 0 <= float(tol) < np.inf):
         raise DataError(f"tol must be a number, zero or more; got {tol!r}")
-    init = (
-        None
-        if init is None or (isinstance(init, str) and init == "k-means++")
-        else _read_init(init, variables, values.shape[-2], k)
-    )
+    start = None if isinstance(init, str) and init == "k-means++" else init
+    init = None if start is None else _read_init(start, variables, values.shape[-2], k)
+    if init is not None and init.ndim == 1:
+        check_alignment(None, {"X": X, "init": start})
     if init is not None and (n_init or 1) > 1:
         raise DataError("init= is one start, so n_init must be 1")
     (seed, entropy), (dtype, form) = settle_seed(seed), read_precision(dtype, X)
@@ -97,7 +97,8 @@ def _read_init(init: Any, variables: Variables, n: int, k: int) -> np.ndarray:
     """Centres, or labels."""
     if isinstance(init, str):
         raise DataError(f"init must be centres or labels, or be left out for k-means++; got {init!r}")
-    if open_frame(init) is None and np.shape(init) == (n,) and not (variables.count == 1 and n == k):
+    is_vector = open_frame(init) is None and not (isinstance(init, (list, tuple)) and any(map(labels_of, init[:1])))
+    if is_vector and np.shape(init) == (n,) and not (variables.count == 1 and n == k):
         labels = np.asarray(init)
         if labels.dtype.kind not in "iufb" or not np.array_equal(np.unique(labels), np.arange(k)):
             raise DataError(f"the labels in init must be the numbers 0 to {k - 1}, each at least once")

@@ -1,6 +1,6 @@
 """Rules from known densities and from a binomial GLM, and the least error that two normal classes allow."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, join, namespace, special
+from jaxstat.data.matching import entries_by_label, labels_of
+from jaxstat.data.spelling import sorted_labels
 from jaxstat.data.variables import read_moments, read_table
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.products import vecmat
+from jaxstat.engine.solve import solve
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.families.staging import Staged, stage
@@ -22,7 +25,9 @@ from jaxstat.multivariate.rules import Rule, TrainedRule, check_order, decide, n
 from jaxstat.resampling.validation import cross_validate
 from jaxstat.results.base import derived
 from jaxstat.results.generalized import GLMFit
+from jaxstat.results.members import Model
 from jaxstat.results.tables import Summary, number
+from jaxstat.results.units import row_units, weights_count_trials
 from jaxstat.snapshots import snapshot
 
 
@@ -35,17 +40,16 @@ def bayes_rule(log_densities: Any, *, priors: Any = None, costs: Any = None) -> 
         priors: By default equal.
         costs: At `[i, k]`, the cost of calling class `i` class `k`.
     """
-    if not isinstance(log_densities, Mapping):
-        log_densities = dict(enumerate([log_densities] if callable(log_densities) else log_densities))
-    if len(log_densities) < 2 or not all(map(callable, log_densities.values())):
+    functions = [log_densities] if callable(log_densities) else log_densities
+    functions = functions if labels_of(functions) else list(functions)
+    listed = labels_of(functions) or range(len(functions))
+    classes, dtype = sorted_labels(listed), read_dtype(None)
+    functions = tuple(entries_by_label(functions, classes, "log_densities"))
+    if len(functions) < 2 or not all(map(callable, functions)):
         raise DataError("log_densities must have a function for each of two or more classes")
-    classes, dtype = tuple(sorted(log_densities)), read_dtype(None)
-    check_order(log_densities, classes, priors, costs)
+    check_order(listed, classes, priors, costs)
     priors = read_priors(np.full(len(classes), 1 / len(classes)) if priors is None else priors, classes, dtype)
-    return BayesRule(
-        (classes, snapshot(tuple(log_densities[label] for label in classes))),
-        (priors, read_costs(costs, classes, dtype)),
-    )
+    return BayesRule((classes, snapshot(functions)), (priors, read_costs(costs, classes, dtype)))
 
 
 def classifier(binomial_fit: GLMFit, *, costs: Any = None) -> "Classifier":
@@ -170,7 +174,7 @@ def _in_blocks(program: Staged, rows: np.ndarray) -> np.ndarray:
 
 
 class Classifier(_Plain, TrainedRule):
-    """The result of `classifier`. Its priors are the classes' shares of the fit's rows."""
+    """The result of `classifier`. Its priors are the classes' shares of the trials that the fit's rows stand for."""
 
     _arrays: tuple[GLMFit, Array]
 
@@ -196,31 +200,40 @@ class Classifier(_Plain, TrainedRule):
         """`(n, 2)`: how many of each class each row holds."""
         data, fitted = self.fit._data, self.fit.residuals()
         xp = namespace(fitted)
-        size = data.trials if data.trials is not None else 1
-        counts = xp.stack(xp.broadcast_arrays(size - data.y, data.y, fitted)[:2], -1)
-        counts = counts if data.freq is None else counts * data.freq[..., None]
-        # Without `trials`, the weights of proportions are their numbers of trials.
-        if data.trials is None and data.weights is not None:
-            is_binary = ((data.y % 1 == 0) | xp.isnan(fitted)).all(-1, keepdims=True)
-            counts = counts * xp.where(is_binary, 1, data.weights)[..., None]
-        return xp.where(xp.isnan(fitted)[..., None], 0, counts)
+        used = ~xp.isnan(fitted)
+        share = data.y if data.trials is None else data.y / xp.where(data.trials > 0, data.trials, 1)
+        return xp.where(used[..., None], _both(share) * row_units(data, used, True)[..., None], 0)
 
     def _posterior(self, new: Any) -> Array:
         return _both(self.fit.predict(new))
 
     def _confusion(self, left_out: bool) -> Array:
-        chance, outcomes, data = self.fit.fitted, self._outcomes, self.fit._data
+        outcomes, chance = self._left_out() if left_out else (self._outcomes, self.fit.fitted)
         xp, used = namespace(chance), outcomes.sum(-1) > 0
-        if left_out:
-            if xp is not np or data.trials is not None or (used & (data.y % 1 != 0)).any():
-                raise DataError("method='loo' needs a row for each trial, and cannot be traced; give counts as freq=")
-            loss = cross_validate(self.fit, "loo").row_loss / (1 if data.weights is None else data.weights)
-            chance = np.where(data.y == 1, np.exp(-loss / 2), -np.expm1(-loss / 2))
         codes = decide(_both(chance), self.costs)
         counts = outcomes.mT @ (codes[..., None] == np.arange(2)).astype(outcomes.dtype)
         lost = (used & (codes < 0)).any(-1) | ~used.any(-1)
         whole = xp is np and not lost.any() and np.allclose(counts, counts.round(), 0, 1e-9)
         return counts.round().astype(int) if whole else withhold(counts, lost[..., None, None])
+
+    def _left_out(self) -> tuple[Array, Array]:
+        """Rows of one class each, with their outcomes, and each one's chance when one of its trials is left out."""
+        fit, outcomes, data = self.fit, self._outcomes, self.fit._data
+        if namespace(outcomes) is not np:
+            raise DataError("method='loo' cannot be traced")
+        used = outcomes.sum(-1) > 0
+        in_weights = weights_count_trials(data, used)
+        if data.trials is not None or np.any(in_weights) or (used & (data.y % 1 != 0)).any():
+            if not np.allclose(outcomes, outcomes.round(), 0, 1e-6):
+                raise DataError("method='loo' leaves out one trial at a time, so it needs whole numbers of them")
+            n = used.shape[-1]
+            twice = data._replace(weights=None if data.weights is None else np.where(in_weights, 1, data.weights))
+            y, freq = np.repeat([0.0, 1.0], n), outcomes.round().mT.reshape(*used.shape[:-1], 2 * n)
+            data = twice.rows(np.tile(np.arange(n), 2))._replace(y=y, freq=freq, trials=None)
+            model, outcomes = Model(fit._static.settings, fit._static.labels), _both(y) * freq[..., None]
+            fit = GLMFit._of(model, solve(model.settings, data), data)
+        loss = cross_validate(fit, "loo").row_loss / (1 if data.weights is None else data.weights)
+        return outcomes, np.where(data.y == 1, np.exp(-loss / 2), -np.expm1(-loss / 2))
 
     def _title(self) -> str:
         return f"Classifier from {self.fit._title()}"

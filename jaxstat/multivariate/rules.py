@@ -1,15 +1,15 @@
 """The decision rule that every classifier shares: choose the class of least expected cost."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import as_numbers, is_pandas
-from jaxstat.data.inputs import open_frame
+from jaxstat.data.matching import entries_by_label, labels_of, numbers_by_label, square_by_label
+from jaxstat.data.spelling import label_key
 from jaxstat.engine.blocks import spans
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, check_choice, is_whole
@@ -20,19 +20,15 @@ from jaxstat.results.tables import Summary, number
 
 def check_order(listed: Any, classes: Sequence[Any], priors: Any, costs: Any) -> None:
     """Values without labels could follow the order in which the classes were `listed`, or the rule's own."""
-    unlabelled = any(
-        not (values is None or isinstance(values, Mapping) or is_pandas(values)) for values in (priors, costs)
-    )
-    if unlabelled and listed is not None and not isinstance(listed, set) and list(listed) != list(classes):
+    unlabelled = any(values is not None and labels_of(values, classes) is None for values in (priors, costs))
+    if not unlabelled or listed is None or isinstance(listed, (set, frozenset)):
+        return
+    if list(map(label_key, listed)) != list(map(label_key, classes)):
         raise DataError(f"priors and costs follow the sorted classes, {list(classes)}; list the classes in that order")
 
 
 def read_priors(priors: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
-    if isinstance(priors, Mapping) or is_pandas(priors):
-        if set(priors.keys()) != set(classes):
-            raise DataError(f"priors must name each of the classes {list(classes)}; got {list(priors.keys())}")
-        priors = [priors[label] for label in classes]
-    values = as_numbers(priors, "priors").astype(dtype)
+    values = numbers_by_label(priors, classes, "priors").astype(dtype)
     if values.shape != (len(classes),):
         raise DataError(f"priors has shape {values.shape}, but needs a value for each of the classes {list(classes)}")
     if not is_traced(values) and not ((values >= 0).all() and abs(values.sum() - 1) < 1e-5):
@@ -43,15 +39,7 @@ def read_priors(priors: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
 def read_costs(costs: Any, classes: Sequence[Any], dtype: np.dtype) -> Array:
     if costs is None:
         return 1 - np.eye(len(classes), dtype=dtype)
-    if (frame := open_frame(costs)) is not None:
-        names, places = list(map(str, classes)), list(map(str, range(len(classes))))
-        columns, rows = list(frame.names), list(map(str, costs.index)) if is_pandas(costs) else places
-        costs = frame.matrix(columns).T
-        if sorted(rows) == sorted(columns) == sorted(names):
-            costs = costs[np.ix_([*map(rows.index, names)], [*map(columns.index, names)])]
-        elif rows not in (names, places) or columns not in (names, places):
-            raise DataError(f"a table of costs must label its rows and its columns with the classes {list(classes)}")
-    values = as_numbers(costs, "costs").astype(dtype)
+    values = square_by_label(costs, classes, "costs").astype(dtype)
     if values.shape != (len(classes),) * 2:
         raise DataError(
             f"costs has shape {values.shape}, but needs a row and a column for each of the classes {list(classes)}"
@@ -99,8 +87,7 @@ class Rule(Result):
     @property
     def classes(self) -> np.ndarray:
         """The labels, in the order of `priors`, `costs` and the posteriors."""
-        plain = all(isinstance(label, (int, float)) for label in self._labels)
-        return np.array(self._labels) if plain else np.fromiter(self._labels, object)
+        return _as_array(self._labels)
 
     @computed
     def posterior(self, new: Any = None) -> Array:
@@ -119,13 +106,12 @@ class Rule(Result):
             return jax.numpy.append(classes.astype(posterior.dtype), np.nan)[codes]
         labels = classes
         if (codes < 0).any():
-            labels = (
-                np.r_[classes, np.nan] if _fits(classes, np.dtype(float)) else np.r_[classes.astype(object), [None]]
-            )
+            has_nan = classes.dtype != bool and _fits(classes, np.dtype(float))
+            labels = np.r_[classes, np.nan] if has_nan else np.fromiter((*self._labels, None), object)
         found = labels[np.asarray(codes)]
         on_device = (
             namespace(codes) is not np
-            and labels.dtype != object
+            and labels.dtype.kind in "biuf"
             and _fits(classes, jax.dtypes.canonicalize_dtype(labels.dtype))
         )
         return jax.device_put(found) if on_device else found
@@ -140,12 +126,8 @@ class Rule(Result):
             priors: The populations' shares; by default the rule's own.
         """
         rule, labels = self._on_host, self._labels
-        samplers = [samplers.get(label) for label in labels] if isinstance(samplers, Mapping) else samplers
-        if (
-            np.ndim(samplers) != 1
-            or len(samplers) != len(labels)
-            or not all(callable(getattr(s, "rvs", s)) for s in samplers)
-        ):
+        samplers = entries_by_label(samplers, labels, "samplers") if isinstance(samplers, Iterable) else []
+        if len(samplers) != len(labels) or not all(callable(getattr(s, "rvs", s)) for s in samplers):
             raise DataError(f"samplers must have a function for each of the classes {list(labels)}")
         if not is_whole(size, 1):
             raise DataError(f"size must be a whole number, 1 or more; got {size!r}")
@@ -165,8 +147,19 @@ class Rule(Result):
         return np.where((codes < 0).any(-1)[..., None], np.nan, counts)
 
 
+def _as_array(labels: tuple) -> np.ndarray:
+    """Of a NumPy type if one holds them as they are, and else of objects."""
+    if all(getattr(label, "unit", None) == "ns" and getattr(label, "tz", None) is None for label in labels):
+        # Compared with objects, an array of nanoseconds would turn into integers.
+        return np.array([label.to_numpy() for label in labels])
+    types = set(map(type, labels))
+    if len(types) == 1 and types <= {bool, int, float} and np.array(labels).tolist() == list(labels):
+        return np.array(labels)
+    return np.fromiter(labels, object)
+
+
 def _fits(classes: np.ndarray, dtype: Any) -> bool:
-    return classes.dtype != object and classes.astype(dtype).tolist() == classes.tolist()
+    return classes.dtype.kind in "biuf" and classes.astype(dtype).tolist() == classes.tolist()
 
 
 def _draw(sampler: Callable[..., Any], key: Array, size: int) -> Any:

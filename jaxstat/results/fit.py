@@ -3,7 +3,10 @@
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from jaxstat.backend import Array
+from jaxstat.data.matching import as_rows, labels_of, numbers_by_label
 from jaxstat.data.new_rows import NewRows, read_new_rows, read_new_weights
 from jaxstat.data.spelling import Positions
 from jaxstat.engine.groups import Groups
@@ -41,7 +44,7 @@ class Fit(FitRows):
     def predict(self, new: Any = None, scale: str = "response", offset: Any = None, *, by: Any = None) -> Array:
         """The mean at new rows, or with `scale="link"` the linear predictor. Without `new`, at the fit's own rows."""
         check_choice("scale", scale, ("response", "link"))
-        rows = self._new_rows(new, offset, by)
+        rows = self._new_rows(self._as_rows(new), offset, by)
         return self._fitted(scale == "link") if new is None else predict_new(self, rows, scale == "link")
 
     @computed
@@ -73,11 +76,25 @@ class Fit(FitRows):
             raise DataError("kind='observation' needs normal errors, so it is for least squares")
         if kind == "mean" and weights is not None:
             raise DataError("weights= describes new observations, so it is for kind='observation'")
+        new = self._as_rows(new)
         rows, precision = self._new_rows(new, offset, by), None
         if kind == "observation":
             own = (self._data if new is None else self._held_data).weights
             precision = read_new_weights(new, weights, own, self._static.labels, rows.X.shape[-2])
         return rows, precision
+
+    def _as_rows(self, new: Any) -> Any:
+        """A labelled Series is one row, and labelled columns are put in the fit's order."""
+        if new is None or type(new) is np.ndarray:
+            return new
+        labels = self._static.labels
+        if labels.coding is not None:
+            return as_rows(new, labels.coding.columns, True)
+        names = labels.names[labels.intercept :]
+        # A Series that was fitted as the one predictor gave it a name.
+        if len(names) == 1 and names != ("x0",) and np.ndim(new) != 1 and labels_of(new) is not None:
+            return numbers_by_label(new, names, "new", more=True).reshape(-1, 1)
+        return as_rows(new, names, False)
 
     def _new_rows(self, new: Any, offset: Any, by: Any) -> NewRows:
         model, data = self._static, self._data if new is None else self._held_data

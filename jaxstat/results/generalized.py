@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxstat.backend import Array, namespace
-from jaxstat.data.arrays import as_numbers
+from jaxstat.data.matching import numbers_by_label
 from jaxstat.engine.problem import joint_root
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
@@ -73,7 +73,7 @@ class GLMFit(Fit):
         """`(p, 3)`: the odds ratio for a `change` in each column, and its Wald limits."""
         if self.link != "logit" or not self._static.settings.family.is_binomial:
             raise DataError("odds_ratios needs a binomial fit with the logit link")
-        change = as_numbers(change, "change")
+        change = numbers_by_label(change, self.names, "change", fill=1)
         if change.shape not in ((), (len(self.names),)):
             raise DataError(f"change has shape {change.shape}, but must be one number or one for each coefficient")
         estimate = self._estimate

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxstat.backend import Array, allowing, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
+from jaxstat.data.matching import labels_of, numbers_by_label, row_labels_of, rows_by_label, shares_labels
 from jaxstat.engine.linalg import trusted_root
 from jaxstat.errors import DataError, is_whole
 from jaxstat.families.staging import stage
@@ -103,14 +104,23 @@ class Inference(Result):
             value, alternative = None, value
         if isinstance(hypothesis, str) and value is not None:
             raise DataError("value= goes with a matrix; in a string, write the value after '='")
-        rows, constant, _ = self._rows(np.eye(len(self.names)) if hypothesis is None else hypothesis)
+        rows, constant, titles = self._rows(np.eye(len(self.names)) if hypothesis is None else hypothesis)
         if not (is_traced(rows) or _are_independent(rows)):
             raise DataError("the hypothesis has a row that is empty, or that follows from the others")
         if value is not None:
-            value = as_numbers(value, "value")
+            value = self._hypothesised(value, rows, titles)
             if value.shape[-1:] not in ((), (len(rows),)):
                 raise DataError(f"value has shape {value.shape}, but the hypothesis has {len(rows)} rows")
         return self._combine(rows).test(-constant if value is None else value, alternative)
+
+    def _hypothesised(self, value: Any, rows: Array, titles: list[str]) -> Array:
+        """Its labels are the rows' titles, or the coefficients' names if each row picks one coefficient."""
+        if labels_of(value, titles) is None:
+            return rows_by_label(as_numbers(value, "value"), value, self._member_labels, "value")
+        if not (shares_labels(value, titles) or is_traced(rows)):
+            picks_one = ((rows != 0).sum(-1) == 1) & (rows.sum(-1) == 1)
+            titles = [self.names[j] for j in rows.argmax(-1)] if picks_one.all() else titles
+        return rows_by_label(numbers_by_label(value, titles, "value"), value, self._member_labels, "value")
 
     @computed
     def contrast(self, combination: Any) -> "Estimates":
@@ -178,14 +188,15 @@ class Inference(Result):
         if isinstance(given, str):
             rows, constant, titles = parse_rows(given, names)
             return rows.astype(dtype), constant.astype(dtype), titles
-        rows = as_numbers(given, "the matrix").astype(dtype)
+        rows = numbers_by_label(given, names, "the matrix", fill=0).astype(dtype)
         if rows.ndim not in (1, 2) or rows.shape[-1] != len(names) or not (is_traced(rows) or np.isfinite(rows).all()):
             raise DataError(
                 f"the matrix must be finite, with a column for each of the {len(names)} coefficients; "
                 f"got shape {rows.shape}"
             )
         rows = rows.reshape(-1, len(names))
-        return rows, np.zeros(len(rows), dtype), [f"L[{i}]" for i in range(len(rows))]
+        titles = row_labels_of(given) or [f"L[{i}]" for i in range(len(rows))]
+        return rows, np.zeros(len(rows), dtype), list(map(str, titles))
 
     def _derive(self, title: str, names: list[str], estimate: Estimate) -> "Estimates":
         return Estimates(Heading(title, tuple(names), self._member_labels), estimate)

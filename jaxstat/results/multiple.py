@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
-from jaxstat.data.arrays import as_numbers
+from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.data.matching import numbers_by_label
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.problem import recentre
 from jaxstat.engine.withhold import withhold
@@ -219,7 +220,11 @@ class MultivariateFit(Result):
     ) -> Array:
         """`(k, m, 2)` limits that, in each row, hold for all the responses together, or for all rows of `combine`."""
         (center, multiple), m = self._at(new, kind, level, weights), len(self._static)
-        matrix = np.eye(m, dtype=center.dtype) if combine is None else as_numbers(combine, "combine")
+        matrix = (
+            np.eye(m, dtype=center.dtype)
+            if combine is None
+            else numbers_by_label(combine, self._static, "combine", fill=0)
+        )
         if matrix.ndim not in (1, 2) or matrix.shape[-1] != m:
             raise DataError(f"combine has shape {matrix.shape}, but needs a column for each of the {m} responses")
         matrix, xp = matrix.reshape(-1, m), namespace(center, multiple, matrix)
@@ -230,9 +235,10 @@ class MultivariateFit(Result):
     @computed
     def prediction_region(self, row: Any, kind: str = "mean", level: float = 0.95, *, weights: Any = None) -> Region:
         """The ellipsoid for the responses' `"mean"` at one new row, or for a new `"observation"` there."""
-        if hasattr(row, "to_frame") and np.ndim(row) == 1:
-            row = {name: [value] for name, value in row.items()}
-        elif not hasattr(row, "keys") and not hasattr(row, "columns") and np.ndim(row) < 2:
+        row = self._design._as_rows(row)
+        if is_pandas(row) and row.ndim == 1:
+            row = row.to_numpy()
+        if not hasattr(row, "keys") and not hasattr(row, "columns") and np.ndim(row) < 2:
             row = as_numbers(row, "row").reshape(1, -1)
         center, multiple = self._at(row, kind, level, weights)
         if center.shape[-2] != 1:

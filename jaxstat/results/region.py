@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxstat.backend import Array, namespace
-from jaxstat.data.arrays import as_numbers
+from jaxstat.data.arrays import as_numbers, is_pandas
+from jaxstat.data.matching import numbers_by_label
 from jaxstat.engine.products import vecmat
 from jaxstat.engine.spectra import orient, singular
 from jaxstat.engine.withhold import withhold
@@ -67,9 +68,13 @@ class Region(Result):
     def contains(self, point: Any) -> Array:
         """Whether it holds each point. The coordinates are along the last axis, and other axes broadcast."""
         center, _, whitener, missing = self._arrays
-        if hasattr(point, "keys") and set(self.names) <= set(point.keys()):
-            point = np.stack([as_numbers(point[name], name) for name in self.names], axis=-1)
-        point = as_numbers(point, "point")
+        # The values of a region's one coordinate may come as a column, whose index labels its rows.
+        is_column = len(self.names) == 1 and is_pandas(point) and point.ndim == 1 and point.name == self.names[0]
+        point = (
+            as_numbers(point, "point")[:, None]
+            if is_column
+            else numbers_by_label(point, self.names, "point", more=True)
+        )
         if point.shape[-1:] != center.shape[-1:] and (point.ndim or center.shape[-1] > 1):
             raise DataError(f"point has shape {point.shape}, but the region has {center.shape[-1]} coordinates")
         return ((vecmat(point - center, whitener) ** 2).sum(-1) <= 1) & ~missing
