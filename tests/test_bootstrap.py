@@ -87,7 +87,7 @@ def test_draws_depend_on_the_seed_and_the_index_alone():
     "statistic",
     [
         lambda f: f.coef[1] / f.se[1],
-        lambda f: jnp.stack([f.r2, f.fitted[3]]),
+        lambda f: jnp.stack([f.r2, f.loglik]),
         lambda f: [float(np.exp(f.coef[1])), f.n_missing],
         lambda f: f.predict(dict(value=[900.0], capital=[50.0])),
         lambda f: f.table().pvalue["value"],
@@ -102,7 +102,7 @@ def test_a_statistic_may_be_any_function_of_a_fit(statistic):
     assert boot.confint().shape == (*boot.draws.shape[1:], 2) and "statistic" in str(boot)
 
 
-def test_failed_replicates_are_counted_and_left_out():
+def test_separated_replicates_are_counted():
     x, y = np.arange(10.0), np.array([0, 0, 0, 1, 0, 1, 0, 1, 1, 1])
     with pytest.warns(js.FitWarning, match="SEPARATED") as caught:
         boot = js.bootstrap(js.glm(x, y, family="binomial"), 300, seed=0)
@@ -112,7 +112,7 @@ def test_failed_replicates_are_counted_and_left_out():
         assert (boot.status[i] == js.Status.OK) == bool(overlap) == np.isfinite(boot.draws[i]).all()
     good = boot.status == js.Status.OK
     assert len(caught) == 1 and f"{(~good).sum()} SEPARATED" in str(boot)
-    close(boot.se, boot.draws[good].std(0, ddof=1))
+    assert (boot.n_used == good.sum()).all() and np.isinf(boot.se).all()
 
 
 def test_a_resample_that_loses_a_level_keeps_only_what_it_identifies():
@@ -205,7 +205,7 @@ def test_the_counts_of_many_rows_are_multinomial():
     n, reps = 600, 6000
     rng = np.random.default_rng(0)
     boot = js.bootstrap(js.lm(rng.normal(size=n), rng.normal(size=n)), reps, seed=5)
-    counts = boot._static.counts[0](np.arange(reps))
+    counts = boot._static.counts.sampler(np.arange(reps))
     assert (counts.sum(1) == n).all() and (counts[4321] == boot.freq(4321)).all()
     expected = stats.binom.pmf(np.arange(8), n, 1 / n) * counts.size
     close((np.bincount(counts.ravel())[:8] - expected) / np.sqrt(expected), 0, atol=3.5)

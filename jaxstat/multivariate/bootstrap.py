@@ -1,6 +1,8 @@
 """The bootstrap of principal components."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,16 @@ from jaxstat.engine.packing import fill_out
 from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.spectrum import of_covariance, of_wide
 from jaxstat.resampling.bootstrap import resample
-from jaxstat.resampling.replicates import Statistic, as_floats
-from jaxstat.resampling.request import Request, check_single, warn_of_losses
-from jaxstat.resampling.result import Bootstrap, Resampling
-from jaxstat.resampling.units import JACKKNIFE_FITS
-from jaxstat.results.base import Deferred
+from jaxstat.resampling.doubts import without_spread
+from jaxstat.resampling.limits import tie_width
+from jaxstat.resampling.records import Doubt, PendingCorrections, Resampling
+from jaxstat.resampling.request import Request, check_single, warn_of_faults
+from jaxstat.resampling.result import Bootstrap
+from jaxstat.resampling.rows import RowLayout
+from jaxstat.resampling.statistic import Evaluator, ShapeChanged, Statistic
+from jaxstat.resampling.units import JACKKNIFE_FITS, Units
 from jaxstat.results.tables import entry_names
+from jaxstat.snapshots import snapshot
 
 
 @resample.register
@@ -28,16 +34,63 @@ def _repeat(pca: PCA, request: Request) -> Bootstrap:
     request.only_reweighting("a pca")
     statistic, form, pca = request.statistic, pca._form, pca._on_host
     used = np.ones(len(pca._own_data("the bootstrap")[0]), bool)
-    units = request.units(None, used)[0]
-    estimate = entries(pca) if statistic is None else as_floats(statistic(pca))
-    draw, fits = units.sampler(request.kind, request.entropy), min(units.size, JACKKNIFE_FITS)
-    draws, status = replicate_components(pca, draw, request.reps, statistic)
-    warn_of_losses(pca, estimate, draws, status)
-    names = _titles(pca) if statistic is None else entry_names("", estimate.shape)
-    acceleration = Deferred(lambda: units.acceleration(replicate_components(pca, units.jackknife, fits, statistic)[0]))
-    about = Resampling(request.kind, request.seed, tuple(names), (draw, used), acceleration, None)
+    units, kept_statistic = request.units(None, used)[0], snapshot(statistic)
+    evaluate = _evaluator(pca, statistic, units.n)
+    estimate = entries(pca) if evaluate is None else evaluate.estimate
+    request.check_size(estimate.size)
+    counts = request.counts(units, used)
+    assert counts is not None
+    draws, status = replicate_components(pca, counts.sampler, request.reps, evaluate)
+    draws.flags.writeable = status.flags.writeable = False
+
+    single = form.single or pca.variances.dtype == np.float32
+    with host_arithmetic():
+        lone = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
+        doubts = lone if units.has_lone_unit else without_spread(estimate, draws, single)
+        about = Resampling(
+            request.kind,
+            request.seed,
+            tuple(_titles(pca) if statistic is None else entry_names("", estimate.shape)),
+            counts,
+            PendingComponents(pca, units, kept_statistic, estimate, tie_width(estimate, draws, single)),
+            method=request.default_limits(units),
+            df=units.df,
+            doubts=doubts if doubts.any() else None,
+            single=single,
+        )
+    warn_of_faults(pca, about, estimate, draws, status)
     result = (ComponentBootstrap if statistic is None else Bootstrap)(about, (estimate, draws, status))
     return form.deliver(result)
+
+
+@dataclass(frozen=True, eq=False)
+class PendingComponents(PendingCorrections):
+    pca: PCA
+    units: Units
+    statistic: Statistic | None
+    """A snapshot of the user's."""
+    estimate: np.ndarray
+    ties: np.ndarray
+
+    @cached_property
+    @host_arithmetic()
+    def acceleration(self) -> np.ndarray | None:
+        units = self.units
+        evaluate = _evaluator(self.pca, self.statistic, units.n)
+        if evaluate is not None and not evaluate.is_unchanged(self.estimate):
+            return None
+        try:
+            values = replicate_components(self.pca, units.jackknife, min(units.size, JACKKNIFE_FITS), evaluate)[0]
+        except ShapeChanged:
+            return None
+        return units.acceleration(values, self.ties)
+
+
+def _evaluator(pca: PCA, statistic: Statistic | None, n: int) -> Evaluator | None:
+    def leading_scores() -> tuple[np.ndarray, np.ndarray]:
+        return pca.scores[:, min(1, pca.n_components - 1)], pca.scores[:, 0]
+
+    return None if statistic is None else Evaluator(statistic, RowLayout(np.ones(n, bool), None, leading_scores), pca)
 
 
 def entries(pca: PCA) -> Array:
@@ -52,7 +105,7 @@ def _titles(pca: PCA) -> list[str]:
 
 @host_arithmetic()
 def replicate_components(
-    pca: PCA, draw: Callable[[np.ndarray], np.ndarray], reps: int, statistic: Statistic | None
+    pca: PCA, draw: Callable[[np.ndarray], np.ndarray], reps: int, statistic: Evaluator | None
 ) -> tuple[Array, Array]:
     """Each replicate's entries or statistic, and its status. Its loadings point the way of the data's own."""
     whole, standardize = pca._arrays[0], pca._static.standardize
@@ -68,7 +121,7 @@ def replicate_components(
         freq = draw(np.arange(at.start, at.stop)).astype(X.dtype)
         return fill_out(freq, (length, n), 0) if compiled else freq
 
-    def of_block(_: slice, moments: np.ndarray) -> tuple[Array, Array]:
+    def of_block(at: slice, moments: np.ndarray) -> tuple[Array, Array]:
         if design is None:
             found = of_wide(X, moments, standardize)
         else:
@@ -79,12 +132,14 @@ def replicate_components(
         # A resample has fewer distinct rows, and no direction for the components that it loses.
         lost = (found.values == 0) & (whole.values > 0) if design is None else np.zeros_like(found.values, bool)
         vectors = np.where(lost[:, None], np.nan, found.vectors * signs).astype(X.dtype)
+        # Bayesian weights add up to a whole number only within rounding.
+        found = found._replace(nobs=np.round(found.nobs, 3))
         members = PCA(pca._static, (found._replace(vectors=vectors, mean=found.mean + whole.mean), (None, None)))
         if statistic is None:
             return entries(members), members.status
         own = pca._static.kept.fields[0] if pca._arrays[1][0] is None else pca._arrays[1][0]
         singles = (PCA(pca._static, (take(members._arrays[0], i), (own, None))) for i in range(len(moments)))
-        return np.array([as_floats(statistic(member)) for member in singles]), members.status
+        return np.array(list(map(statistic, singles, draw(np.arange(at.start, at.stop))))), members.status
 
     # A user's function is not called from several threads.
     steps = (load, of_block, spans(reps, length))

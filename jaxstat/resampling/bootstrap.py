@@ -1,25 +1,31 @@
 """The bootstrap: a batch of fits that differ in their row counts or their responses."""
 
-from collections.abc import Callable
-from functools import partial, singledispatch
-from typing import Any
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property, singledispatch
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstat.backend import Array
 from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.models.seeds import settle_seed
-from jaxstat.resampling.replicates import Statistic, as_floats, refit_replicates
-from jaxstat.resampling.request import Request, check_single, warn_of_losses
-from jaxstat.resampling.result import Bootstrap, Resampling
+from jaxstat.resampling.doubts import without_spread
+from jaxstat.resampling.limits import tie_width
+from jaxstat.resampling.records import Counts, Doubt, PendingCorrections, Resampling
+from jaxstat.resampling.replicates import refit_replicates
+from jaxstat.resampling.request import Request, check_single, warn_of_faults
+from jaxstat.resampling.result import Bootstrap
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting
+from jaxstat.resampling.statistic import ShapeChanged, Statistic, evaluator_of
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
-from jaxstat.results.base import Deferred
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import entry_names
+from jaxstat.snapshots import snapshot
 
 
 @hashing_once
@@ -41,14 +47,16 @@ def bootstrap(
             the response from the fit. For least squares, "residual" redraws the residuals and "wild" their signs.
         cluster: Labels, or a column's name, of groups that are drawn whole. By default the fit's own clusters.
         strata: Labels, or a column's name, of groups that keep their size.
-        statistic: A pure function from a fit to a number or an array, which then stands in for `coef`.
+        statistic: A pure function from a fit to a number or an array, which then stands in for `coef`. The
+            rows of a replicate's `residuals()`, `fitted` and the like are those that were drawn.
     """
     if not is_whole(reps, 1):
         raise DataError(f"reps must be a whole number, 1 or more; got {reps!r}")
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")
     check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
-    return resample(fit, Request(reps, *settle_seed(seed, shared=True), kind, cluster, strata, statistic))
+    seed, entropy = settle_seed(copy(seed) if isinstance(seed, np.ndarray) else seed, shared=True)
+    return resample(fit, Request(reps, seed, entropy, kind, cluster, strata, statistic))
 
 
 @singledispatch
@@ -57,37 +65,70 @@ def resample(fit: Any, request: Request) -> Any:
     raise DataError(f"fit must be the result of lm, glm, quantreg, mle, stepwise or pca; got {type(fit).__name__}")
 
 
+class Plan(NamedTuple):
+    """What is drawn for the replicates of a fit."""
+
+    kind: str
+    entropy: tuple[int, ...]
+    units: Units
+    used: np.ndarray
+    counts: Counts | None
+    cluster: np.ndarray | None
+    strata: np.ndarray | None
+    """Codes of every row."""
+    own_clusters: bool
+    """Whether the clusters are those of the fit's own sandwich."""
+
+    def scheme(self, fit: ModelFit, whole_fits: bool) -> Scheme:
+        if self.counts is not None:
+            return reweighting(fit, self.used, self.counts.sampler, self.own_clusters)
+        assert isinstance(fit, Fit)
+        if self.kind == "parametric":
+            return parametric(fit, self.entropy, whole_fits)
+        return from_residuals(fit, self.entropy, self.kind == "wild", self.cluster, self.strata)
+
+
 @resample.register
 def _refit(fit: ModelFit, request: Request) -> Bootstrap:
     _check_kind(fit, request)
     reps, seed, entropy, kind, *_, statistic = request
     form, fit = fit._form, fit._on_host
-    estimate = fit.coef if statistic is None else as_floats(statistic(fit))
+    kept_statistic = snapshot(statistic)
     with host_arithmetic():
+        evaluate = None if statistic is None else evaluator_of(fit, statistic)
+        estimate = fit.coef if evaluate is None else evaluate.estimate
+        request.check_size(estimate.size)
         used, own = fit._rows_in_use, fit._data.cluster
         units, cluster, strata = request.units(fit, used)
         own_clusters = own is not None and cluster is not None and _same_groups(own[used], cluster[used])
-
-        def plan(whole_fits: bool) -> Scheme:
-            if kind in ("pairs", "bayesian"):
-                return reweighting(fit, used, units.sampler(kind, entropy), own_clusters)
-            assert isinstance(fit, Fit)
-            if kind == "parametric":
-                return parametric(fit, entropy, whole_fits)
-            return from_residuals(fit, entropy, kind == "wild", cluster, strata)
-
-        scheme = plan(statistic is not None)
+        plan = Plan(kind, entropy, units, used, request.counts(units, used), cluster, strata, own_clusters)
+        scheme = plan.scheme(fit, statistic is not None)
     with form.working(), across_hosts(fit._data, fit.coef, reps, entropy, kind, cluster, strata, statistic is None):
-        draws, status = refit_replicates(fit, scheme, reps, statistic)
-    warn_of_losses(fit, estimate, draws, status)
-
-    names = fit.names if statistic is None else entry_names("", estimate.shape)
-    counts = (scheme.draw, used) if scheme.field == "freq" else None
-    pivots = None if statistic else Deferred(partial(_pivots, fit, plan, reps))
-    acceleration = Deferred(partial(_acceleration, fit, used, units, statistic))
+        draws, status = refit_replicates(fit, scheme, reps, evaluate)
     draws.flags.writeable = status.flags.writeable = False
-    result = Bootstrap(Resampling(kind, seed, tuple(names), counts, acceleration, pivots), (estimate, draws, status))
-    return form.deliver(result)
+
+    single = form.single or fit.coef.dtype == np.float32
+    with host_arithmetic():
+        if units.has_lone_unit or scheme.has_spent_stratum:
+            doubts = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
+        elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
+            doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
+        else:
+            doubts = without_spread(estimate, draws, single, _model_errors(fit) if statistic is None else None)
+        about = Resampling(
+            kind,
+            seed,
+            tuple(fit.names if statistic is None else entry_names("", estimate.shape)),
+            plan.counts,
+            PendingRefits(fit, plan, reps, kept_statistic, estimate, tie_width(estimate, draws, single)),
+            method=request.default_limits(units),
+            df=units.df if units.is_grouped else float(max(fit.df_resid, 1)),
+            least_se=_sandwich_errors(fit, plan) if statistic is None else None,
+            doubts=doubts if doubts.any() else None,
+            single=single,
+        )
+    warn_of_faults(fit, about, estimate, draws, status)
+    return form.deliver(Bootstrap(about, (estimate, draws, status)))
 
 
 def _check_kind(fit: ModelFit, request: Request) -> None:
@@ -106,15 +147,63 @@ def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
     return len(np.unique(a)) == len(np.unique(b)) == len(np.unique(a + 1j * b))
 
 
-def _acceleration(fit: ModelFit, used: np.ndarray, units: Units, statistic: Statistic | None) -> np.ndarray:
-    with host_arithmetic():
-        scheme = reweighting(fit, used, units.jackknife, False)
-        return units.acceleration(refit_replicates(fit, scheme, min(units.size, JACKKNIFE_FITS), statistic)[0])
+def _model_errors(fit: ModelFit) -> Array:
+    """Those that trust the likelihood. A quantile's would be those of least squares, which outliers decide."""
+    if isinstance(fit, Fit) and fit._static.settings.quantile:
+        return np.zeros_like(fit.coef)
+    return fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
 
 
-def _pivots(fit: ModelFit, plan: Callable[[bool], Scheme], reps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each replicate's distance from the estimate in its own standard errors, and the fit's errors."""
-    with host_arithmetic():
-        return refit_replicates(fit, plan(True), reps, lambda replicate: (replicate.coef - fit.coef) / replicate.se)[
-            0
-        ], fit.se
+def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:
+    """Those of the t limits that a wild or clustered bootstrap must match. Strata may rightly make limits narrower."""
+    if plan.strata is not None:
+        return None
+    if plan.own_clusters:
+        return fit.se
+    if plan.cluster is None:
+        return _with_sandwich(fit, "HC3", None).se if plan.kind == "wild" else None
+    is_least_squares = isinstance(fit, Fit) and fit._static.settings.family.is_least_squares
+    return _with_sandwich(fit, "HC1" if is_least_squares else "HC0", plan.cluster).se
+
+
+def _with_sandwich(fit: ModelFit, sandwich: str | None, cluster: np.ndarray | None) -> ModelFit:
+    model = fit._static._replace(sandwich=sandwich)
+    model = model._replace(constants=None) if isinstance(fit, Fit) else model
+    return type(fit)(model, (fit._solution, fit._data._replace(cluster=cluster)))
+
+
+@dataclass(frozen=True, eq=False)
+class PendingRefits(PendingCorrections):
+    fit: ModelFit
+    plan: Plan
+    reps: int
+    statistic: Statistic | None
+    """A snapshot of the user's."""
+    estimate: np.ndarray
+    ties: np.ndarray
+
+    @cached_property
+    @host_arithmetic()
+    def acceleration(self) -> np.ndarray | None:
+        fit, units = self.fit, self.plan.units
+        evaluate = None if self.statistic is None else evaluator_of(fit, self.statistic)
+        if evaluate is not None and not evaluate.is_unchanged(self.estimate):
+            return None
+        scheme = reweighting(fit, self.plan.used, units.jackknife, False)
+        try:
+            values = refit_replicates(fit, scheme, min(units.size, JACKKNIFE_FITS), evaluate)[0]
+        except ShapeChanged:
+            return None
+        return units.acceleration(values, self.ties)
+
+    @cached_property
+    @host_arithmetic()
+    def pivots(self) -> np.ndarray | None:
+        if self.statistic is not None:
+            return None
+        pivot = evaluator_of(self.fit, lambda replicate: (replicate.coef - self.estimate) / replicate.se)
+        return refit_replicates(self.fit, self.plan.scheme(self.fit, True), self.reps, pivot)[0]
+
+    @property
+    def errors(self) -> np.ndarray | None:
+        return self.fit.se if self.statistic is None else None

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.errors import DataError, FitWarning, Status
-from jaxstat.resampling.replicates import Statistic
+from jaxstat.resampling.doubts import explain_doubts, explain_losses
+from jaxstat.resampling.records import Counts, Doubt, Resampling
 from jaxstat.resampling.schemes import row_labels
+from jaxstat.resampling.statistic import Statistic
 from jaxstat.resampling.units import Units
 from jaxstat.results.base import TRACED
 from jaxstat.results.model import ModelFit
@@ -27,6 +30,18 @@ class Request(NamedTuple):
     def only_reweighting(self, subject: str) -> None:
         if self.kind not in ("pairs", "bayesian"):
             raise DataError(f"{subject} is resampled with kind='pairs' or 'bayesian'")
+
+    def check_size(self, entries: int, itemsize: int = 8) -> None:
+        """The draws are held twice while their blocks are joined."""
+        size = 2 * int(self.reps) * (entries * itemsize + 4)
+        refuse_oversized(size, f"{self.reps:,} replicates of {entries:,} values", "Lower reps")
+
+    def counts(self, units: Units, used: np.ndarray) -> Counts | None:
+        is_reweighting = self.kind in ("pairs", "bayesian")
+        return Counts(self.kind, self.entropy, units, used, units.needs_rescaling) if is_reweighting else None
+
+    def default_limits(self, units: Units) -> str:
+        return "widened" if units.is_grouped or self.kind == "wild" else "percentile"
 
     def units(self, fit: ModelFit | None, used: np.ndarray) -> tuple[Units, Array, Array]:
         """What is drawn from the `used` rows; and the codes of every row's cluster and stratum."""
@@ -52,14 +67,10 @@ def check_single(fit: Any) -> None:
         raise DataError(f"fit has status {Status(int(fit.status)).name}, so there is nothing to resample")
 
 
-def warn_of_losses(fit: Any, estimate: Array, draws: Array, status: Array) -> None:
-    lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(len(draws), -1).any(-1).sum()
+def warn_of_faults(fit: Any, about: Resampling, estimate: Array, draws: Array, status: Array) -> None:
     problems = [f"not every replicate fitted cleanly: {status_counts(status)}"] * bool((status > fit.status).any())
-    if lost:
-        problems.append(
-            f"{lost:,} of {len(draws):,} replicates have values that are not finite, which are left out of the "
-            "standard errors, bias and limits"
-        )
+    problems += explain_losses(estimate, draws, status)
+    problems += explain_doubts(about.doubts, about.names, Doubt.CONSTANT)
     if problems:
         warnings.warn(". ".join(problems), FitWarning, stacklevel=5)
 

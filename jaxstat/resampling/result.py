@@ -1,34 +1,24 @@
 """The result of `bootstrap`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxstat.backend import Array, special
-from jaxstat.errors import DataError, check_choice
+from jaxstat.backend import Array
+from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.inference.estimate import check_level
-from jaxstat.results.base import Deferred, Result, computed, derived
+from jaxstat.resampling.doubts import explain_doubts, explain_losses
+from jaxstat.resampling.limits import USUAL_TAILS, Ranked, bca, tie_width, widened
+from jaxstat.resampling.records import Doubt, Draws, Resampling
+from jaxstat.results.base import Result, computed, derived
 from jaxstat.results.tables import Summary, count, number, status_counts
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True, eq=False)
-class Draws:
-    kind: str
-    seed: Any
-    names: tuple[str, ...]
-    counts: tuple[Callable[[np.ndarray], np.ndarray], np.ndarray] | None
-    """What draws the frequencies of the rows in use, and a mask of those rows."""
-
-
-@dataclass(frozen=True, eq=False)
-class Resampling(Draws):
-    acceleration: Deferred
-    pivots: Deferred | None
+METHODS = ("percentile", "widened", "basic", "bca", "studentized")
 
 
 class Replicates(Result):
@@ -72,14 +62,14 @@ class Replicates(Result):
         """The frequency that replicate `i` gave each row of the fit's input."""
         if self._static.counts is None:
             raise DataError(f"a {self.kind} bootstrap keeps the rows as they are, so it has no row counts")
-        draw, used = self._static.counts
+        draw, used = self._static.counts.sampler, self._static.counts.used
         counts = np.zeros(len(used))
         counts[used] = draw(np.array([range(len(self))[i]]))[0]
         return counts if (counts % 1).any() else counts.astype(int)
 
 
 class Bootstrap(Replicates):
-    """Replicates of a fit's coefficients, or of a statistic. Each summary is over an entry's finite draws."""
+    """Replicates of a fit's coefficients, or of a statistic."""
 
     _static: Resampling
 
@@ -90,71 +80,112 @@ class Bootstrap(Replicates):
 
     @derived
     def se(self) -> Array:
-        """The draws' standard deviation."""
-        return self._summarise_alike(lambda draws: draws.std(0, ddof=1))
+        """The finite draws' standard deviation; infinite if the other draws reach a 95% limit."""
+
+        def of_entry(draws: Ranked, _: tuple[int, ...]) -> float:
+            if np.isinf(draws.quantiles(USUAL_TAILS)).any():
+                return np.inf
+            return draws.finite.std(ddof=1)
+
+        se = self.draws.std(0, ddof=1) if self._all_finite else self._each_entry(of_entry, self.draws)
+        return np.where(np.isin(self._doubts, (Doubt.LONE_UNIT, Doubt.NO_SPREAD)), np.nan, se)
 
     @derived
     def bias(self) -> Array:
-        """The draws' mean less the estimate."""
-        return self._summarise_alike(lambda draws: draws.mean(0)) - self.estimate
+        """The finite draws' mean less the estimate; infinite, or NaN, if the other draws reach a 95% limit."""
+
+        def of_entry(draws: Ranked, _: tuple[int, ...]) -> float:
+            ends = draws.quantiles(USUAL_TAILS)
+            return ends.sum() if np.isinf(ends).any() else draws.finite.mean()
+
+        return (self.draws.mean(0) if self._all_finite else self._each_entry(of_entry, self.draws)) - self.estimate
 
     @computed
-    def confint(self, level: float = 0.95, method: str = "percentile") -> Array:
-        """`"percentile"`, `"basic"`, `"bca"` or `"studentized"` limits. The last two refit, the first time."""
+    def confint(self, level: float = 0.95, method: str | None = None) -> Array:
+        """`"percentile"`, `"widened"`, `"basic"`, `"bca"` or `"studentized"` limits. The last two refit, once.
+
+        By default they are widened for a wild, clustered or stratified bootstrap, and otherwise percentile.
+        """
         check_level(level)
-        check_choice("method", method, ("percentile", "basic", "bca", "studentized"))
-        estimate, tails = self.estimate[..., None], np.array([1 - level, 1 + level]) / 2
-        if method == "studentized":
-            if self._static.pivots is None:
-                raise DataError("method='studentized' needs standard errors, which a statistic or a pca lacks")
-            pivots, errors = self._static.pivots.value
-            return estimate - errors[:, None] * self._summarise(
-                lambda draws, _: np.quantile(draws, tails[::-1]), pivots, (2,)
-            )
+        method = self._static.method if method is None else method
+        check_choice("method", method, METHODS)
+        tails = np.array([1 - level, 1 + level]) / 2
+        limits = getattr(self, f"_{method}_limits")(tails)
+        return np.where(self._doubts[..., None] == Doubt.NONE, limits, np.nan)
 
-        def quantiles(draws: np.ndarray, at: tuple[int, ...]) -> Array:
-            if method != "bca":
-                return np.quantile(draws, tails)
-            bias = special(np).ndtri(((draws < self.estimate[at]).mean() + (draws <= self.estimate[at]).mean()) / 2)
-            shifted = bias + special(np).ndtri(tails)
-            stretch = 1 - self._static.acceleration.value[at] * shifted
-            moved = special(np).ndtr(bias + shifted / stretch)
-            return (
-                np.where(stretch > 0, np.quantile(draws, np.nan_to_num(moved)), np.nan) if np.isfinite(bias) else np.nan
-            )
-
-        limits = self._summarise(quantiles, self.draws, (2,))
-        return 2 * estimate - limits[..., ::-1] if method == "basic" else limits
-
-    def table(self, level: float = 0.95, method: str = "percentile") -> "pd.DataFrame":
+    def table(self, level: float = 0.95, method: str | None = None) -> "pd.DataFrame":
         """By `term`: the estimate, its error, bias and limits, and `n_used`."""
         import pandas as pd
 
         return pd.DataFrame(self._on_host._columns(level, method), pd.Index(self.names, name="term"))
 
-    def _summarise_alike(self, summary: Callable[[np.ndarray], Array]) -> np.ndarray:
-        if len(self) > 1 and np.isfinite(self.draws + self.estimate).all():
-            return np.asarray(summary(self.draws))
-        return self._summarise(lambda draws, _: summary(draws), self.draws)
+    def _percentile_limits(self, tails: np.ndarray) -> np.ndarray:
+        return self._each_entry(lambda draws, _: draws.quantiles(tails), self._tied_draws, (2,))
 
-    def _summarise(self, summary: Callable[..., Array], values: np.ndarray, shape: tuple[int, ...] = ()) -> np.ndarray:
-        estimate = np.asarray(self.estimate)
+    def _basic_limits(self, tails: np.ndarray) -> np.ndarray:
+        return 2 * self.estimate[..., None] - self._percentile_limits(tails)[..., ::-1]
+
+    def _widened_limits(self, tails: np.ndarray) -> np.ndarray:
+        about = self._static
+        least = np.zeros_like(self.estimate) if about.least_se is None else about.least_se
+        return self._each_entry(
+            lambda draws, at: widened(draws, self.estimate[at], least[at], about.df, tails), self._tied_draws, (2,)
+        )
+
+    def _bca_limits(self, tails: np.ndarray) -> np.ndarray:
+        acceleration = self._static.corrections.acceleration
+        if acceleration is None:
+            raise DataError(
+                "method='bca' calls statistic again with a row left out, and it changed its shape or no longer gives "
+                "the estimate. It must be pure, and what it reads from a module or a class must stay as it was"
+            )
+        return self._each_entry(
+            lambda draws, at: bca(draws, self.estimate[at], acceleration[at], tails), self._tied_draws, (2,)
+        )
+
+    def _studentized_limits(self, tails: np.ndarray) -> np.ndarray:
+        pivots, errors = self._static.corrections.pivots, self._static.corrections.errors
+        if pivots is None or errors is None:
+            raise DataError("method='studentized' needs standard errors, which a statistic or a pca lacks")
+        # An infinite draw has no standard error, and a tie may have one that is only rounding.
+        pivots = np.where(np.isinf(self.draws), self.draws, np.where(self._tied_draws == self.estimate, 0, pivots))
+        quantiles = self._each_entry(lambda ranked, _: ranked.quantiles(tails), pivots, (2,))
+        return self.estimate[:, None] - errors[:, None] * quantiles[:, ::-1]
+
+    @derived
+    def _tied_draws(self) -> np.ndarray:
+        """With the estimate itself for those that differ from it only by rounding."""
+        width = tie_width(self.estimate, self.draws, self._static.single)
+        return np.where(abs(self.draws - self.estimate) <= width, self.estimate, self.draws)
+
+    @property
+    def _doubts(self) -> np.ndarray:
+        return np.zeros(np.shape(self.estimate), np.int8) if self._static.doubts is None else self._static.doubts
+
+    @property
+    def _all_finite(self) -> bool:
+        return len(self) > 1 and bool(np.isfinite(self.draws + self.estimate).all())
+
+    def _each_entry(self, summary: Callable[..., Array], values: np.ndarray, shape: tuple[int, ...] = ()) -> np.ndarray:
+        estimate, separated = np.asarray(self.estimate), self.status == Status.SEPARATED
         result = np.full(estimate.shape + shape, np.nan)
         for at in np.ndindex(estimate.shape):
-            draws = values[(slice(None), *at)]
-            draws = draws[np.isfinite(draws)]
-            if len(draws) > 1 and np.isfinite(estimate[at]):
+            draws = Ranked.of(values[(slice(None), *at)], separated)
+            if draws.size > 1 and np.isfinite(estimate[at]):
                 result[at] = summary(draws, at)
         return result
 
-    def _columns(self, level: float, method: str) -> dict[str, np.ndarray]:
+    def _columns(self, level: float, method: str | None) -> dict[str, np.ndarray]:
         limits = self.confint(level, method)
         values = (self.estimate, self.se, self.bias, limits[..., 0], limits[..., 1], self.n_used)
         return dict(zip(("coef", "se", "bias", "lower", "upper", "n_used"), map(np.ravel, values), strict=True))
 
     def _describe(self) -> Summary:
-        *columns, used = self._columns(0.95, "percentile").values()
+        about = self._static
+        *columns, used = self._columns(0.95, None).values()
         rows = list(zip(self.names, *(map(number, values) for values in columns), map(count, used), strict=True))
-        notes = [f"Replicates: {status_counts(self.status)}", "Percentile limits, from each row's finite draws"]
-        header = ["", "estimate", "se", "bias", "2.5%", "97.5%", "draws"]
+        widening = f", widened to t on {count(about.df)} degrees of freedom" if about.method == "widened" else ""
+        notes = [f"Replicates: {status_counts(self.status)}", f"Percentile limits{widening}"]
+        notes += explain_losses(self.estimate, self.draws, self.status) + explain_doubts(about.doubts, about.names)
+        header = ["", "estimate", "se", "bias", "2.5%", "97.5%", "finite"]
         return Summary(f"Bootstrap ({self.kind}, {len(self):,} replicates)", header, rows, notes)

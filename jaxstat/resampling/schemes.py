@@ -9,7 +9,7 @@ import numpy as np
 from jaxstat.backend import Array, run_compiled
 from jaxstat.data.inputs import cluster_codes
 from jaxstat.engine.blocks import spans
-from jaxstat.engine.memory import block_elements
+from jaxstat.engine.memory import block_elements, refuse_oversized
 from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError, Status
@@ -36,6 +36,8 @@ class Scheme(NamedTuple):
     """Whether the fit's own clusters are drawn, so that one drawn twice counts as two."""
     changes: Callable[[np.ndarray], np.ndarray] | None = None
     """From replicates' numbers to their coefficients less the fit's, where that needs no refit."""
+    has_spent_stratum: bool = False
+    """Whether the fit leaves some stratum no residual variation to draw from."""
 
     def compact(self) -> Any:
         return (self.data if self.used.all() else self.data.rows(self.used)).for_engine()
@@ -123,15 +125,18 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
     labels = (None if codes is None else codes[source][scheme.used] for codes in (cluster, strata))
     units, residual = Units.of(len(at.eta), None, *labels), at.rows.y - at.eta
     if wild:
-        noise, size = Sampler(units.signs, units.n, entropy, np.int8), residual
+        noise, size = Sampler(units.signs, units.n, entropy, np.int8), residual * _wild_stretch(fit, units)
     elif not fit.df_resid > 0:
         raise DataError("kind='residual' needs residual degrees of freedom, and the fit has none")
     else:
         # Centred, and stretched to the variance that the fit estimates.
         size = _product(at.eta, data.weights) ** -0.5
-        pool = residual / size * np.sqrt(fit.nobs / fit.df_resid)
-        for rows in units.strata or (slice(None),):
-            pool[rows] -= pool[rows].mean()
+        stratum, pool = units.stratum, residual / size
+        sizes = np.bincount(stratum)
+        df = np.array([fit.df_resid]) if strata is None else _df_within_strata(fit, at.data.X, 1 / size, stratum)
+        scheme = scheme._replace(has_spent_stratum=not df.all())
+        stretch = np.sqrt(sizes / np.where(df > 0, df, np.inf))
+        pool = (pool - (np.bincount(stratum, pool) / sizes)[stratum]) * stretch[stratum]
         noise = Sampler(lambda rng, count: pool[units.picks(rng, count)], units.n, entropy)
     scheme = scheme._replace(draw=lambda replicates: at.eta + noise(replicates) * size)
     if data.ridge is not None:
@@ -147,11 +152,28 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
     return scheme._replace(changes=changes)
 
 
+def _wild_stretch(fit: Fit, units: Units) -> float:
+    """With it the draws have the variance of the HC1 sandwich, clustered or not."""
+    groups = fit.nobs if units.cluster is None else units.size
+    return np.sqrt(groups / (groups - 1) * (fit.nobs - 1) / fit.df_resid) if fit.df_resid > 0 and groups > 1 else 1.0
+
+
+def _df_within_strata(fit: Fit, X: Array, root_weight: Array, stratum: np.ndarray) -> np.ndarray:
+    """The expected squares of each stratum's centred residuals, at unit variance."""
+    solution, sizes = fit._solution, np.bincount(stratum)
+    white = whitened(X, solution.root, solution.shift, fit._static.settings.intercept) * root_weight
+    explained = sum(np.bincount(stratum, axis**2) - np.bincount(stratum, axis) ** 2 / sizes for axis in white)
+    df = sizes - 1 - explained
+    return np.where(df > 1e-6, df, 0)
+
+
 def _new_responses(fit: Fit, every_repeat: bool) -> Scheme:
     data, used, source = fit._data, fit._rows_in_use, None
     if data.freq is not None and every_repeat:
         if (data.freq[used] % 1).any():
             raise DataError("this kind of bootstrap draws each repeat of a row, so freq must be whole")
+        total = int(data.freq[used].sum())
+        refuse_oversized(24 * total * (len(fit.names) + 4), f"{total:,} repeated rows", "Use kind='pairs'")
         source = np.repeat(np.flatnonzero(used), data.freq[used].astype(int))
         data, used = data.rows(source)._replace(freq=None), np.ones(len(source), bool)
     return Scheme(data, used, "y", np.asarray, source_rows=source)

@@ -11,8 +11,10 @@ from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
 from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.resampling.bootstrap import resample
+from jaxstat.resampling.doubts import REASONS
+from jaxstat.resampling.records import Doubt, Draws
 from jaxstat.resampling.request import Request
-from jaxstat.resampling.result import Draws, Replicates
+from jaxstat.resampling.result import Replicates
 from jaxstat.results.base import derived
 from jaxstat.results.tables import Summary, status_counts
 from jaxstat.selection.criteria import prepare
@@ -36,8 +38,10 @@ def _repeat(search: Stepwise, request: Request) -> "SelectionBootstrap":
     fit, reps = search.fit._on_host, request.reps
     with host_arithmetic():
         used = fit._rows_in_use
-    draw = request.units(fit, used)[0].sampler(request.kind, request.entropy)
-    about = Searches(request.kind, request.seed, search._static.space.terms.names, (draw, used))
+    counts = request.counts(request.units(fit, used)[0], used)
+    assert counts is not None
+    draw, about = counts.sampler, Searches(request.kind, request.seed, search._static.space.terms.names, counts)
+    request.check_size(len(about.names), 1)
     space, rule, count = search._static.space, search._static.rule, len(about.names)
     (n, p), lost = space.problem.X.shape, np.zeros(count, bool)
     # Always several weightings, so that every block has the same compiled shape.
@@ -57,6 +61,8 @@ def _repeat(search: Stepwise, request: Request) -> "SelectionBootstrap":
     )
     if lost.any():
         problems.append(f"some fits did not converge, so moves were left out for {', '.join(space.terms.named(lost))}")
+    if counts.units.has_lone_unit:
+        problems.append(REASONS[Doubt.LONE_UNIT])
     if problems:
         warnings.warn(". ".join(problems), FitWarning, stacklevel=4)
     draws.flags.writeable = status.flags.writeable = False

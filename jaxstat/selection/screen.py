@@ -2,8 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.engine.problem import Problem
 from jaxstat.errors import DataError, FitWarning, check_choice
-from jaxstat.results.base import TRACED, Deferred, Result, derived
+from jaxstat.results.base import TRACED, Result, derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.tables import Summary, labelled_members, number, status_counts
 from jaxstat.selection.additions import add_each
@@ -42,8 +42,7 @@ def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
     columns, names = _read_candidates(candidates, fit)
     estimates = None
     if test == "score" and not fit._static.settings.family.is_least_squares:
-        kept, seal = retain(Problem(columns, None))
-        estimates = Deferred(partial(_estimates, fit, kept, seal))
+        estimates = PendingEstimates(fit, *retain(Problem(columns, None)))
     with form.working(), across_hosts(fit._held_data, fit.coef, fit.se, columns, test):
         found = _findings(fit, columns, test)
     if found[-1].any():
@@ -97,9 +96,35 @@ def _findings(fit: Fit, columns: np.ndarray, test: str) -> tuple[np.ndarray, ...
     return tuple(field if fit._solution.status.ndim else field[0] for field in found)
 
 
-def _estimates(fit: Fit, kept: Problem, seal: Seal) -> tuple[np.ndarray, ...]:
-    seal.check(kept, "candidates")
-    return _findings(fit, kept.X, "wald")[:2]
+class WaldEstimates(NamedTuple):
+    """Of the larger models, which score tests do not fit. A pickle from 0.3.1 has the pair as `estimates.value`."""
+
+    coef: np.ndarray
+    se: np.ndarray
+
+    def settled(self) -> "WaldEstimates":
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class PendingEstimates:
+    """The inputs of `WaldEstimates`."""
+
+    fit: Fit
+    candidates: Problem
+    seal: Seal
+
+    def settled(self) -> WaldEstimates:
+        """The values, which are fitted on first use. They are what is stored."""
+        return self._fitted
+
+    @cached_property
+    def _fitted(self) -> WaldEstimates:
+        self.seal.check(self.candidates, "candidates")
+        return WaldEstimates(*_findings(self.fit, self.candidates.X, "wald")[:2])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WaldEstimates, tuple(self.settled())
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +133,7 @@ class Screening:
     names: tuple[str, ...] | None
     members: tuple | None
     model: str
-    estimates: Deferred | None
+    estimates: WaldEstimates | PendingEstimates | None
 
 
 class Screen(Result):
@@ -120,12 +145,12 @@ class Screen(Result):
     @derived
     def coef(self) -> Array:
         """The candidate's coefficient in the larger model. After score tests, the first use fits those models."""
-        return self._arrays[0] if self._static.estimates is None else self._static.estimates.value[0]
+        return self._arrays[0] if self._static.estimates is None else self._static.estimates.settled().coef
 
     @derived
     def se(self) -> Array:
         """Of `coef`."""
-        return self._arrays[1] if self._static.estimates is None else self._static.estimates.value[1]
+        return self._arrays[1] if self._static.estimates is None else self._static.estimates.settled().se
 
     @derived
     def stat(self) -> Array:

@@ -1,0 +1,53 @@
+"""Draws that say nothing of the variance, or that are not finite: finding them, and telling the user."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxstat.backend import Array
+from jaxstat.errors import Status
+from jaxstat.resampling.records import Doubt
+
+_NAMED = 5
+REASONS = {
+    Doubt.LONE_UNIT: "a stratum has only one unit to draw, so its variance is unknown; merge it with a like one",
+    Doubt.EXACT_FIT: "the fit is exact, so the replicates differ only by rounding",
+    Doubt.NO_SPREAD: "the draws differ only by rounding, as with one cluster in each arm or heavily tied data",
+    Doubt.CONSTANT: "the statistic is the same in every replicate",
+}
+
+
+def without_spread(estimate: Array, draws: Array, single: bool, model_se: Array = None) -> np.ndarray:
+    """Each entry's `Doubt` code. Coefficients have a `model_se`, which shows what is rounding when they are zero."""
+    finite = np.isfinite(draws)
+    spread = np.where(finite, draws, -np.inf).max(0) - np.where(finite, draws, np.inf).min(0)
+    rounding = (1e-6 if single else 1e-13) * abs(estimate)
+    if model_se is not None:
+        rounding = rounding + (1e-3 if single else 1e-8) * np.nan_to_num(model_se)
+    # Two draws may be the same by chance.
+    still = (spread <= rounding) & (finite.sum(0) > 9) & np.isfinite(estimate) & ~np.isinf(draws).any(0)
+    constant = (spread == 0) & (model_se is None)
+    return np.where(still, np.where(constant, Doubt.CONSTANT, Doubt.NO_SPREAD), Doubt.NONE).astype(np.int8)
+
+
+def explain_doubts(doubts: np.ndarray | None, names: Sequence[str], ignored: Doubt = Doubt.NONE) -> list[str]:
+    lines = []
+    for doubt, reason in REASONS.items():
+        chosen = [] if doubts is None else np.flatnonzero(doubts == doubt).tolist()
+        if chosen and doubt != ignored:
+            listed = ", ".join(f"'{names[j]}'" for j in chosen[:_NAMED])
+            listed += f" and {len(chosen) - _NAMED:,} more" if len(chosen) > _NAMED else ""
+            lines.append(f"No limits for {listed}: {reason}")
+    return lines
+
+
+def explain_losses(estimate: Array, draws: Array, status: Array) -> list[str]:
+    lost = (~np.isfinite(draws) & np.isfinite(estimate)).reshape(len(draws), -1)
+    infinite = np.isinf(draws).reshape(len(draws), -1) | (status == Status.SEPARATED)[:, None]
+    extreme, missing = (lost & infinite).any(1).sum(), (lost & ~infinite).any(1).sum()
+    lines = []
+    if extreme:
+        lines.append(f"{extreme:,} of {len(draws):,} replicates have infinite values, which limits rank as extreme")
+    if missing:
+        lines.append(f"{missing:,} of {len(draws):,} replicates have values that were not estimated, and are left out")
+    return lines
