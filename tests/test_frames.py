@@ -128,7 +128,7 @@ def test_a_level_seen_only_in_dropped_rows_makes_no_column(d):
 def test_missing_values_made_by_the_formula(d):
     d.loc[10, "x"] = np.nan
     fit = js.lm("y ~ lag(x)", d)
-    assert np.flatnonzero(np.isnan(fit.fitted)).tolist() == [0, 10, 11]
+    assert np.flatnonzero(np.isnan(fit.fitted)).tolist() == [0, 11]
     same_fit(js.lm("y ~ pd.cut(big, [70, 90, 120])", d), js.lm("y ~ I(big > 90)", d[d.big > 70]))
     with pytest.raises(js.DataError, match=r"log\(big - 90\)' is undefined in row"):
         js.lm("y ~ log(big - 90)", d)

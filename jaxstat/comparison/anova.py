@@ -53,10 +53,10 @@ def anova(fit: Any, type: int = 2) -> "pd.DataFrame":
         members = design._member_labels or range(len(fit))
         return pd.concat([anova(fit[i], 3) for i in range(len(fit))], keys=members, names=["member"])
     with host_arithmetic():
-        origin = design._static.origin
-        terms, X = terms_of_fit(
-            design._static.labels, design._data, origin and origin.frame, origin and origin.rows, type == 3
-        )
+        origin, groups = design._static.origin, design._static.groups
+        frame, rows = (None, None) if origin is None else (origin.frame, origin.rows)
+        codes = None if groups is None else groups.codes
+        terms, X = terms_of_fit(design._static.labels, design._data, frame, rows, type == 3, codes)
         # The first half of the models lack their term, and the second half have it.
         own, tested = np.eye(len(terms.names), dtype=bool), np.array(terms.names) != "Intercept"
         others = np.tri(len(own), k=-1, dtype=bool) if type == 1 else ~own

@@ -1,27 +1,29 @@
 """How a frame becomes a design, learnt from the fit's data and applied again to new rows."""
 
 import pickle
-import warnings
-from collections.abc import Mapping
-from contextlib import suppress
-from copy import deepcopy
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
-from formulaic import ModelSpec, SimpleFormula
-from formulaic.errors import DataMismatchWarning, FormulaicError
-from formulaic.parser.types import Factor
+import pandas as pd
 
 from jaxstat.data.columns import Column
+from jaxstat.data.evaluation import Setting, undefined_error
 from jaxstat.data.expressions import read_expression
-from jaxstat.data.formula import Side, parse
+from jaxstat.data.formula import Side, Variable
 from jaxstat.data.frames import Frame
 from jaxstat.data.limits import check_design_size
-from jaxstat.data.materialize import Materializer, check_levels
+from jaxstat.data.materialize import Block, build, lay_out, level_codes
+from jaxstat.data.operands import ColumnType, type_of, unseen_level_error
+from jaxstat.data.transforms import State
+from jaxstat.data.values import Values, agree, as_factor, evaluate, factor_column, reach_of, rows_of
 from jaxstat.errors import DataError
+
+_WITNESS_ROWS = 256
 
 
 class Scope(dict):
@@ -39,108 +41,286 @@ def _restore_scope(values: Any, modules: dict[str, str]) -> Scope:
     return Scope(values | {key: import_module(name) for key, name in modules.items()})
 
 
+class Witness(NamedTuple):
+    """Some of the fit's rows, and what a variable that runs the caller's code made of them."""
+
+    variable: Variable
+    columns: dict[str, Column]
+    table: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Coding:
+    """Apart from `context`, it is plain data. Each variable is known by its name in the formula."""
+
     names: tuple[str, ...]
     """Of the design's columns, the intercept's included."""
     intercept: bool
     columns: tuple[str, ...]
-    spec: ModelSpec | None
-    """None where the design is just the numeric `columns`."""
-    context: Mapping[str, Any]
     in_days: tuple[str, ...]
-    """The terms that are dates or durations."""
+    """The variables that are dates or durations."""
     times: tuple[str, ...]
     """The columns that are."""
+    blocks: tuple[Block, ...] | None = None
+    """One for each term but the intercept; None where the design is just the numeric `columns`."""
+    variables: tuple[Variable, ...] = ()
+    levels: Mapping[str, tuple] = field(default_factory=dict)
+    """Of each variable that is a factor."""
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+    """Of the columns that expressions read."""
+    learnt: Mapping[str, State] = field(default_factory=dict)
+    """Centres, scales and knots, by the code of the call that learnt them."""
+    lagged: tuple[str, ...] = ()
+    """The variables that read the rows before or after a row."""
+    pooled: tuple[str, ...] | None = ()
+    """The variables that depend on all the rows at once, and so cannot code new ones; None if that is not known."""
+    grouped: bool = False
+    """Whether lags were taken within groups."""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """Private copies of the caller's values and functions."""
+    witnesses: tuple[Witness, ...] = ()
 
     @classmethod
     def plain(cls, columns: tuple[str, ...], intercept: bool, times: list[str]) -> "Coding":
-        return cls(("Intercept",) * intercept + columns, intercept, columns, None, {}, tuple(times), tuple(times))
+        return cls(("Intercept",) * intercept + columns, intercept, columns, tuple(times), tuple(times))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.blocks is None
+
+    @property
+    def spec(self) -> Any:
+        """`is_plain` and `levels`, in the form of formulaic's `ModelSpec`."""
+        encoders = {name: (None, {"categories": levels}) for name, levels in self.levels.items()}
+        return None if self.is_plain else SimpleNamespace(encoder_state=encoders)
 
     def factor_of(self, name: str) -> str | None:
         """The factor, `g` or `C(g, ...)`, whose levels are this column's values."""
-        spellings = (f"C({name})", f"C({name},", f"C(`{name}`")
-        factors = () if self.spec is None else self.spec.encoder_state.items()
-        coded = (expr for expr, (_, state) in factors if "categories" in state)
-        return next((expr for expr in coded if expr == name or expr.startswith(spellings)), None)
+        for variable in self.variables:
+            column = variable.name if variable.code is None else factor_column(variable.code, self.context)
+            if column == name and variable.name in self.levels:
+                return variable.name
+        return None
 
     def is_factor(self, column: Column) -> bool:
         return self.factor_of(column.name) is not None or column.is_categorical or column.values.dtype.kind == "b"
 
-    def design(self, frame: Frame) -> np.ndarray:
-        """`(n, q)`, without the intercept's column. A row with a missing value is NaN."""
+    def design(self, frame: Frame, groups: np.ndarray | None = None) -> np.ndarray:
+        """`(n, q)`, without the intercept's column. A row is NaN if a term is missing, undefined or out of range there.
+
+        Lags are taken among these rows, and within any `groups`.
+        """
         for name in self.columns:
             column = frame[name]
             if column.is_time != (name in self.times) and not (column.is_categorical or column.missing.all()):
                 raise DataError(
                     f"'{name}' must hold {'dates or durations' if name in self.times else 'numbers'}, as in the fit"
                 )
-        if self.spec is None:
+        if self.blocks is None:
             return frame.matrix(self.columns).T
-        complete = _complete(frame, self.columns, None)
+        check_rowwise(self, frame)
+        values = self.values(frame, groups)
+        complete = _complete(values, np.ones(len(frame), bool))
         if not complete.any():
-            return np.full((len(complete), len(self.names) - self.intercept), np.nan)
-        return _materialize(self.spec, frame, self.columns, self.context, complete)[0][int(self.intercept) :].T
+            return np.full((len(frame), len(self.names) - self.intercept), np.nan)
+        codes = level_codes(values, self.levels)
+        for name, positions in codes.items():
+            if (unseen := np.unique(values[name].columns[0][complete & (positions < 0)])).size:
+                raise unseen_level_error(name, [values[name].found[i] for i in unseen], self.levels[name])
+        return build(self.blocks, values, codes, complete & ~self._overflowing(values, frame))
+
+    def values(self, frame: Frame, groups: np.ndarray | None = None) -> dict[str, Values]:
+        """Each variable on these rows, with what it learnt in the fit."""
+        self._check_witnesses()
+        columns = {name: frame[name] for name in self.columns}
+        setting = Setting(len(frame), self.context, dict(self.learnt), None, groups)
+        return {v.name: self._as_in_fit(evaluate(v, columns, self.types, setting)) for v in self.variables}
+
+    def _as_in_fit(self, values: Values) -> Values:
+        if values.name in self.levels and not values.is_factor:
+            return as_factor(values)
+        if values.name not in self.levels and values.is_factor and not values.missing.all():
+            raise DataError(f"'{values.name}' was numeric in the fit, but holds text or categories here")
+        return values
+
+    def _overflowing(self, values: Mapping[str, Values], frame: Frame) -> np.ndarray:
+        """The rows that an expression makes infinite, as `log(0)` does. An infinite value in the data is an error."""
+        infinite = np.zeros(len(frame), bool)
+        for found in values.values():
+            infinite |= _infinite(found)
+        _refuse_infinite([frame[name] for name in self.columns], infinite, "new row")
+        return infinite
+
+    def _check_witnesses(self) -> None:
+        for variable, columns, table in self.witnesses:
+            setting = Setting(len(table), self.context, dict(self.learnt))
+            if not agree(table, evaluate(variable, columns, self.types, setting).table()):
+                raise DataError(
+                    f"'{variable.name}' no longer gives the values that it gave in the fit: something that it reads "
+                    "has changed since, and could not be copied (a module, a class, a file?). Restore it, or fit again"
+                )
+
+
+def check_rowwise(coding: Coding, frame: Frame, *_: Any) -> None:
+    """Refuse to code new rows if a term depends on all the rows at once. If that is not known, `frame` is tried."""
+    pooled = coding.pooled
+    if pooled is None:
+        columns, values = {name: frame[name] for name in coding.columns}, coding.values(frame)
+        pooled = tuple(v.name for v in coding.variables if reach_of(v, values[v.name], columns, coding.types).all_rows)
+    for name in pooled:
+        raise DataError(
+            f"the term '{name}' depends on all the rows at once, so it would mean something else on new "
+            "ones. Use center(), scale() or bs(), which remember the fit's values, or make it a column"
+        )
+
+
+class Sample(NamedTuple):
+    """What decides the rows in use, besides the formula's own terms."""
+
+    usable: np.ndarray
+    """Where the response and the row options are present."""
+    freq: np.ndarray | None = None
+    """How many rows each stands for; zero if it has no weight."""
+    groups: np.ndarray | None = None
+
+
+class Evaluated(NamedTuple):
+    """One side of a formula on the fit's rows."""
+
+    values: dict[str, Values]
+    complete: np.ndarray
+    candidates: np.ndarray
+    """The rows that have weight, and that only an expression could drop."""
+    columns: dict[str, Column]
+    types: dict[str, ColumnType]
+    setting: Setting
+
+
+def evaluate_side(side: Side, frame: Frame, context: Mapping[str, Any], sample: Sample) -> Evaluated:
+    """Every variable on all the rows, having learnt from those that turn out to be in use."""
+    columns = {name: frame[name] for name in side.columns_in(frame)}
+    types = {name: type_of(columns[name]) for name in side.values if name in columns}
+    freq = np.ones(len(frame)) if sample.freq is None else sample.freq
+    candidates = sample.usable & (freq > 0)
+    for name in side.lookups:
+        columns[name].refuse_numbers_as_text()
+        candidates = candidates & ~columns[name].missing
+    values: dict[str, Values] = {}
+    learners: list[Variable] = []
+    learnt: dict[str, State] = {}
+    setting = Setting(len(frame), context, learnt, np.where(candidates, freq, 0), sample.groups)
+    if not candidates.any():
+        raise no_rows_error({name: column.missing for name, column in columns.items()})
+    for variable in side.variables:
+        try:
+            values[variable.name] = found = evaluate(variable, columns, types, setting)
+        except DataError as error:
+            if any(column.missing.all() for column in columns.values()):
+                raise no_rows_error({name: column.missing for name, column in columns.items()}) from error
+            raise
+        learners += [variable] * bool(found.evaluation and found.evaluation.learns)
+    complete = _complete(values, sample.usable)
+    if learners and (candidates & ~complete).any() and (candidates & complete).any():
+        setting = setting._replace(learnt={}, freq=np.where(candidates & complete, freq, 0))
+        values |= {variable.name: evaluate(variable, columns, types, setting) for variable in learners}
+        complete &= _complete(values, sample.usable)
+    return Evaluated(values, complete, candidates, columns, types, setting)
 
 
 def learn_coding(
-    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray | None, weightless: np.ndarray | None = None
+    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray, *weighting: Any
 ) -> tuple[Coding, np.ndarray]:
-    """The coding and the design. Levels and transforms are learnt from complete, `usable` rows that have weight."""
-    columns, context = side.resolve(frame, scope)
-    if side.plain is not None and not any(frame[name].is_categorical for name in columns):
-        check_design_size(len(frame), dict.fromkeys(columns, 1))
-        coding = Coding.plain(side.plain, side.intercept, [name for name in columns if frame[name].is_time])
+    """The coding and the design. `usable` and the rest are the fields of a `Sample`."""
+    sample, context = Sample(usable, *weighting), side.context_in(frame, scope)
+    if side.plain is not None and not any(frame[name].is_categorical for name in side.plain):
+        check_design_size(len(frame), dict.fromkeys(side.plain, 1))
+        coding = Coding.plain(side.plain, side.intercept, [name for name in side.plain if frame[name].is_time])
         return coding, coding.design(frame)
-    complete = _complete(frame, columns, usable)
-    if not complete.any():
-        raise no_rows_error({name: frame[name].missing for name in columns})
-    idle = complete & (weightless is not None and weightless)
-    idle &= (complete & ~idle).any()
-    matrix, spec, in_days = _materialize(side.terms, frame, columns, context, complete & ~idle)
-    times = tuple(name for name in columns if frame[name].is_time)
-    coding = Coding(tuple(spec.column_names), side.intercept, columns, spec, Scope(context), in_days, times)
-    design = matrix[int(side.intercept) :].T
-    if idle.any():
-        # Rows of weight zero get fitted values if the coding can reach them all. If not, they count as missing.
-        with suppress(DataError):
-            design[idle] = _materialize(spec, frame, columns, context, idle)[0][int(side.intercept) :].T[idle]
+    if sample.freq is not None and not (sample.freq[usable] > 0).any():
+        sample = sample._replace(freq=None)  # The fit will name the weights as the cause.
+    evaluated = evaluate_side(side, frame, context, sample)
+    refuse_undefined(evaluated)
+    values, complete, candidates, columns, types, setting = evaluated
+    in_use = complete & candidates
+    if not in_use.any():
+        raise no_rows_error({name: found.missing for name, found in (values | columns).items()})
+    for found in values.values():
+        _refuse_numbers_as_text(found, columns)
+        if found.evaluation is not None and found.evaluation.learns:
+            _refuse_infinite([columns[name] for name in found.evaluation.operands], in_use & _infinite(found), "row")
+    blocks, names, levels = lay_out(side.terms, side.intercept, values, in_use)
+    codes = level_codes(values, levels)
+    for positions in codes.values():
+        complete = complete & (positions >= 0)  # A row of weight zero may have a level of its own.
+    design = build(blocks, values, codes, complete)
+    if any(len(block.term.variables) > 1 for block in blocks):
+        # An infinite value times zero would pass for a missing one.
+        spoilt = in_use & np.isnan(design).any(1)
+        _refuse_infinite(list(columns.values()), spoilt, "row")
+        for row in np.flatnonzero(spoilt)[:1]:
+            raise DataError(f"'{names[side.intercept + np.isnan(design[row]).argmax()]}' is infinite in row {row}")
+    reaches = {v.name: reach_of(v, values[v.name], columns, types) for v in side.variables}
+    coding = Coding(
+        names=names,
+        intercept=side.intercept,
+        columns=tuple(columns),
+        in_days=tuple(name for name, found in values.items() if found.kind in "mM"),
+        times=tuple(name for name, column in columns.items() if column.is_time),
+        blocks=blocks,
+        variables=side.variables,
+        levels=levels,
+        types=types,
+        learnt=setting.learnt,
+        lagged=tuple(name for name, reach in reaches.items() if reach.neighbours),
+        pooled=tuple(name for name, reach in reaches.items() if reach.all_rows),
+        grouped=sample.groups is not None,
+        context=Scope(context),
+        witnesses=tuple(_witnesses(side.variables, columns, types, setting, in_use)),
+    )
     return coding, design
 
 
-def recode(coding: Coding, frame: Frame, terms: list[Any], usable: np.ndarray, sum_coded: bool) -> list[np.ndarray]:
+def _witnesses(
+    variables: Sequence[Variable],
+    columns: Mapping[str, Column],
+    types: Mapping[str, ColumnType],
+    setting: Setting,
+    in_use: np.ndarray,
+) -> list[Witness]:
+    """A copy of a function still shares modules, classes and files with the caller, who may change them."""
+    shared = {name for name, value in setting.context.items() if may_change(value)}
+    if not shared:
+        return []
+    rows = np.flatnonzero(in_use)
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _WITNESS_ROWS)).astype(np.intp)]
+    few, witnesses = Setting(len(rows), setting.context, setting.learnt), []
+    for variable in variables:
+        expression = variable.code and read_expression(variable.code)
+        if expression and not shared.isdisjoint((*expression.values, *expression.functions)):
+            kept = rows_of({name: columns[name] for name in expression.values if name in columns}, rows)
+            try:
+                witnesses.append(Witness(variable, kept, evaluate(variable, kept, types, few).table()))
+            except DataError:
+                continue  # It needs all the rows, and so will code no new ones.
+    return witnesses
+
+
+def may_change(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] not in ("numpy", "pandas", "scipy", "math", "jax")
+    return not isinstance(value, (int, float, str, np.generic, np.ndarray, np.ufunc))
+
+
+def recode(
+    coding: Coding, values: Mapping[str, Values], terms: Sequence[Any], in_use: np.ndarray, sum_coded: bool
+) -> list[np.ndarray]:
     """Each term's columns in a model of these `terms` alone. Transforms keep what they learnt, and factors do not."""
-    assert coding.spec is not None
-    formula = SimpleFormula([*list(parse("1", [])[1].terms) * coding.intercept, *terms])
-    source = ModelSpec(formula, transform_state=deepcopy(coding.spec.transform_state))
-    complete = _complete(frame, coding.columns, usable)
-    matrix, spec, _ = _materialize(source, frame, coding.columns, coding.context, complete, sum_coded)
-    return [matrix[spec.term_indices[term]].T for term in terms]
-
-
-def check_rowwise(coding: Coding, frame: Frame, design: np.ndarray, rows: np.ndarray | None) -> None:
-    """Refuse to code new rows if a term gives the fit's own `rows` other values when they stand alone."""
-    assert coding.spec is not None
-    complete = np.flatnonzero(np.isfinite(design).all(-1))
-    for term, indices in coding.spec.term_indices.items():
-        if any(
-            factor.eval_method is Factor.EvalMethod.PYTHON and read_expression(factor.expr).may_pool
-            for factor in term.factors
-        ):
-            columns = np.array(indices) - coding.intercept
-            order = complete[np.argsort(design[complete][:, columns] @ np.arange(1.0, len(columns) + 1))]
-            for probe in (order[-3:], order[:3]):
-                try:
-                    alone = coding.design(frame.rows(probe if rows is None else rows[probe], coding.columns))[
-                        :, columns
-                    ]
-                except DataError:
-                    alone = np.array(np.nan)
-                if not np.allclose(alone, design[probe][:, columns], 1e-9, 0):
-                    raise DataError(
-                        f"the term '{term}' depends on all the rows at once, so it would mean something else on new "
-                        "ones. Use center(), scale() or bs(), which remember the fit's values, or make it a column"
-                    )
+    if sum_coded:
+        values = {n: v._replace(columns=(2 * v.columns[0] - 1,)) if v.kind == "b" else v for n, v in values.items()}
+    complete = _complete(values, in_use)
+    blocks, _, levels = lay_out(terms, coding.intercept, values, complete, sum_coded)
+    codes = level_codes(values, levels)
+    return [build([block], values, codes, complete) for block in blocks]
 
 
 def no_rows_error(missing: Mapping[str, np.ndarray]) -> DataError:
@@ -149,60 +329,42 @@ def no_rows_error(missing: Mapping[str, np.ndarray]) -> DataError:
     return DataError(f"there are no rows to fit: {cause}")
 
 
-def _complete(frame: Frame, columns: tuple[str, ...], usable: np.ndarray | None) -> np.ndarray:
-    masks = [frame[name].missing for name in columns]
-    complete = np.ones(len(frame), bool) if usable is None else usable.copy()
-    for missing in masks:
-        complete &= ~missing
+def _complete(values: Mapping[str, Values], usable: np.ndarray) -> np.ndarray:
+    complete = usable.copy()
+    for found in values.values():
+        complete &= ~found.missing
     return complete
 
 
-def _materialize(
-    source: Any,
-    frame: Frame,
-    columns: tuple[str, ...],
-    context: Mapping[str, Any],
-    complete: np.ndarray,
-    sum_coded: bool = False,
-) -> tuple[np.ndarray, ModelSpec, tuple[str, ...]]:
-    fitted = source if isinstance(source, ModelSpec) else None
-    materializer = Materializer([frame[name] for name in columns], np.flatnonzero(complete), context, fitted, sum_coded)
-    faults: list[str] = []
-    try:
-        with (
-            np.errstate(all="ignore", invalid="call", call=lambda kind, _: faults.append(kind)),
-            warnings.catch_warnings(),
-        ):
-            # Levels are checked below, as errors.
-            warnings.filterwarnings("ignore", category=DataMismatchWarning)
-            warnings.filterwarnings("ignore", "Constructing a Categorical")
-            built: Any = materializer.get_model_matrix(source, output="numpy", na_action="ignore")
-    except (FormulaicError, ValueError, TypeError) as error:
-        cause = error if isinstance(error, DataError) else error.__cause__
-        raise DataError(str(cause if isinstance(cause, DataError) else error)) from error
-    matrix, spec = built.__wrapped__, built.model_spec
-    for expr, found in materializer.found_levels.items():
-        check_levels(expr, found, spec.encoder_state[expr][1].get("categories", found))
-    if faults and np.isnan(matrix).any():
-        _refuse_undefined(matrix, spec, frame, columns, complete)
-    matrix[:, materializer.absent] = np.nan
-    if not complete.all():
-        part, matrix = matrix, np.full((len(matrix), len(complete)), np.nan)
-        for whole, values in zip(matrix, part, strict=True):
-            whole[complete] = values
-    return matrix, spec, tuple(materializer.uses_days)
+def refuse_undefined(side: Evaluated) -> None:
+    """Dropping a row in which a term is undefined, and which nothing else drops, would lose data unasked."""
+    undefined = {name: found.undefined for name, found in side.values.items()}
+    if not any(rows.any() for rows in undefined.values()):
+        return
+    kept = side.candidates.copy()
+    for name, found in side.values.items():
+        kept &= ~found.missing | undefined[name]
+    for name, rows in undefined.items():
+        _refuse_infinite(list(side.columns.values()), rows & kept, "row")
+        for row in np.flatnonzero(rows & kept)[:1]:
+            raise undefined_error(name, row)
 
 
-def _refuse_undefined(
-    matrix: np.ndarray, spec: ModelSpec, frame: Frame, columns: tuple[str, ...], complete: np.ndarray
-) -> None:
-    """Arithmetic made NaN out of values that are present. Dropping those rows would lose data unasked."""
-    for name in columns:
-        values = frame[name].values
-        if values.dtype.kind == "f" and np.isinf(values[complete]).any():
-            raise DataError(f"'{name}' is infinite in row {np.flatnonzero(np.isinf(values) & complete)[0]}")
-    column, row = np.argwhere(np.isnan(matrix))[0]
-    raise DataError(
-        f"'{spec.column_names[column]}' is undefined in row {np.flatnonzero(complete)[row]} "
-        "(the logarithm or root of a negative number, or 0 / 0?). Mend or drop such rows"
-    )
+def _infinite(values: Values) -> np.ndarray:
+    return reduce(np.logical_or, map(np.isinf, values.columns))
+
+
+def _refuse_infinite(columns: list[Column], rows: np.ndarray, title: str) -> None:
+    for column in columns if rows.any() else ():
+        if column.values.dtype.kind == "f":
+            for row in np.flatnonzero(rows & np.isinf(column.values))[:1]:
+                raise DataError(f"'{column.name}' is infinite in {title} {row}")
+
+
+def _refuse_numbers_as_text(values: Values, columns: Mapping[str, Column]) -> None:
+    """Text that an expression only tidies is as suspect as the column itself, unless `C` declares it a factor."""
+    if values.evaluation is None or not values.is_factor or values.encoder is not None:
+        return
+    for name in [name for name in values.evaluation.operands if columns[name].is_text][:1]:
+        texts = pd.Categorical(np.array([*map(str, values.found), None], object)[values.columns[0]])
+        Column(name, texts, values.missing, True).refuse_numbers_as_text()

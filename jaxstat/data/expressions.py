@@ -1,109 +1,105 @@
-"""The Python expressions in a formula: what they read, and a form of them that is safe to evaluate."""
+"""The Python expressions in a formula: their syntax, and the names that they read."""
 
 import ast
 import re
+from copy import deepcopy
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
-import numpy as np
-from formulaic.transforms import TRANSFORMS
-
+from jaxstat.data.spelling import one_encoding
 from jaxstat.errors import DataError
 
-AS_NUMBER = "_as_number"
-
 _QUOTED = re.compile(r"""("[^"]*"|'[^']*')|`([^`]*)`""")
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Pow)
 
 
 class Expression(NamedTuple):
-    code: str
-    """With an alias for each name that it reads."""
-    aliases: dict[str, str]
+    tree: ast.expr
+    """Each name in it is spelt as in the data, without backticks or `Q`."""
     values: tuple[str, ...]
     functions: tuple[str, ...]
-    factor_of: str | None
-    """The name `x`, if this is `C(x, ...)`."""
-    may_pool: bool
-    """Whether it calls anything that might make a row's value depend on the other rows."""
-
-
-def as_number(values: Any, keep_integers: bool, multiplied: bool) -> Any:
-    """Integers would overflow in arithmetic, and booleans would add up to at most 1."""
-    kind = getattr(getattr(values, "dtype", None), "kind", "")
-    if multiplied and kind == "O":
-        raise TypeError("text and categories cannot be multiplied")
-    if kind == "b" or (kind in ("i", "u") and not keep_integers):
-        return values.astype(np.int64 if keep_integers else np.float64) if np.ndim(values) else values
-    return values
-
-
-def _alias(name: str) -> str:
-    # Formulaic's own aliases collide for names that differ only in punctuation.
-    return "_" + name.encode().hex()
+    """The names that it calls."""
+    attributes: tuple[tuple[str, str], ...]
+    """Each `name.attribute` in it."""
 
 
 @lru_cache(maxsize=1024)
-def read_expression(expr: str) -> Expression:
-    quoted = {_alias(match[2]): match[2] for match in _QUOTED.finditer(expr) if match[2] is not None}
-    tree = ast.parse(_QUOTED.sub(lambda match: match[1] or _alias(match[2]), expr).strip(), mode="eval")
+def read_expression(code: str) -> Expression:
+    tree = parse_python(code)
     nodes = list(ast.walk(tree))
     if any(isinstance(node, ast.BitXor) for node in nodes):
-        raise DataError(f"in '{expr}', '^' would be Python's exclusive or; write ** for a power")
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
+        raise DataError(f"in '{code}', '^' would be Python's exclusive or; write ** for a power")
     bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    top = tree.body
-    is_factor = isinstance(top, ast.Call) and ast.unparse(top.func) == "C" and bool(top.args)
-    aliases: dict[str, str] = {}
-
-    def name_of(node: ast.AST) -> str | None:
-        match node:
-            case ast.Name(name, ast.Load()) if name not in bound:
-                return quoted.get(name, name)
-            case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
-                return name
-        return None
-
-    def number(node: ast.expr, multiplied: bool = False) -> ast.expr:
-        # A factor's levels keep their integer names.
-        return (
-            node
-            if isinstance(node, ast.Constant)
-            else ast.Call(ast.Name(AS_NUMBER), [node, ast.Constant(is_factor), ast.Constant(multiplied)], [])
-        )
-
-    class Rewrite(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> ast.AST:
-            if (name := name_of(node)) is not None:
-                return ast.Name(aliases.setdefault(name, _alias(name)))
-            if isinstance(node, ast.Call):
-                function, takes_numbers = node.func, ast.unparse(node.func) not in ("C", "I")
-                node.func = ast.Constant(None) if isinstance(function, ast.Name) else function
-                self.generic_visit(node)
-                node.func = function if isinstance(function, ast.Name) else node.func
-                node.args[:1] = [
-                    number(first) if takes_numbers and isinstance(first, ast.Name) else first for first in node.args[:1]
-                ]
-                return node
-            self.generic_visit(node)
-            if isinstance(node, ast.BinOp) and isinstance(node.op, _ARITHMETIC):
-                node.left, node.right = (
-                    number(side, isinstance(node.op, ast.Mult)) for side in (node.left, node.right)
-                )
-            return node
-
-    factor_of = name_of(top.args[0]) if isinstance(top, ast.Call) and is_factor else None
-    functions = tuple(call.func.id for call in calls if isinstance(call.func, ast.Name) and call.func.id not in bound)
-    may_pool = not all(_is_rowwise(ast.unparse(call.func)) for call in calls)
-    code = ast.unparse(Rewrite().visit(tree))
-    return Expression(code, aliases, tuple(aliases), functions, factor_of, may_pool)
-
-
-def _is_rowwise(function: str) -> bool:
-    module, _, name = function.rpartition(".")
-    return (
-        function in TRANSFORMS
-        or module == "contr"
-        or (module == "np" and isinstance(getattr(np, name, None), np.ufunc))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    free = [node for node in nodes if isinstance(node, ast.Name) and node.id not in bound]
+    free.sort(key=lambda node: (node.lineno, node.col_offset))
+    return Expression(
+        tree,
+        tuple(dict.fromkeys(node.id for node in free if node not in called)),
+        tuple(dict.fromkeys(node.id for node in free if node in called)),
+        tuple(
+            (node.value.id, node.attr)
+            for node in nodes
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value in free
+        ),
     )
+
+
+def parse_python(code: str) -> ast.expr:
+    quoted: dict[str, str] = {}
+
+    def placeholder(match: re.Match) -> str:
+        if match[2] is None:
+            return match[1]
+        identifier = "_" + match[2].encode().hex()
+        quoted[identifier] = match[2]
+        return identifier
+
+    class Spell(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            match node:
+                case ast.Name(identifier) if identifier in quoted:
+                    return ast.copy_location(ast.Name(quoted[identifier], ast.Load()), node)
+                case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
+                    return ast.copy_location(ast.Name(name, ast.Load()), node)
+                case ast.Constant(str(text)):
+                    return ast.copy_location(ast.Constant(one_encoding(text)), node)
+            return self.generic_visit(node)
+
+    return Spell().visit(ast.parse(_QUOTED.sub(placeholder, code).strip(), mode="eval").body)
+
+
+@lru_cache(maxsize=4096)
+def source_of(node: ast.expr) -> str:
+    """Its code in one spelling, with backticks around awkward names."""
+    names = [part for part in ast.walk(node) if isinstance(part, ast.Name)]
+    return ast.unparse(node if all(name.id.isidentifier() for name in names) else _Backticks().visit(deepcopy(node)))
+
+
+class _Backticks(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Name:
+        return ast.Name(written(node.id), node.ctx)
+
+
+def written(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+@lru_cache(maxsize=4096)
+def names_in(node: ast.expr) -> frozenset[str]:
+    """The names that it reads as values."""
+    called = {part.func for part in ast.walk(node) if isinstance(part, ast.Call)}
+    return frozenset(part.id for part in ast.walk(node) if isinstance(part, ast.Name) and part not in called)
+
+
+@lru_cache(maxsize=1024)
+def compiled(node: ast.expr) -> CodeType:
+    """A function that it calls by name is looked up as `name()`, since a column may have the same name."""
+    tree = deepcopy(node)
+    bound = {part.arg for part in ast.walk(tree) if isinstance(part, ast.arg)}
+    bound |= {part.id for part in ast.walk(tree) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    for part in ast.walk(tree):
+        if isinstance(part, ast.Call) and isinstance(part.func, ast.Name) and part.func.id not in bound:
+            part.func.id += "()"
+    return compile(ast.Expression(tree), "<formula>", "eval")

@@ -101,9 +101,11 @@ def read_inputs(
     if "cluster" in options:
         fields["cluster"] = cluster_codes(options["cluster"], frame)
 
+    groups = _read_groups(options["by"], frame) if "by" in options else None
+
     if is_formula:
         assert frame is not None
-        X, response, labels = _from_formula(design, frame, y, named, fields, binary, scope, several)
+        X, response, labels = _from_formula(design, frame, y, named, fields, groups, binary, scope, several)
     else:
         response, labels = _given_response(y, binary)
         X, labels = _given_design(design, frame, intercept, named, labels)
@@ -120,7 +122,10 @@ def read_inputs(
     if "cluster" in fields and (is_traced(fields["cluster"]) or np.isnan(fields["cluster"]).any()):
         response = response + 0 * fields["cluster"]
     problem = Problem(X, response, **fields) if several else align_batches(Problem(X, response, **fields))
-    groups = _read_groups(options["by"], frame, problem) if "by" in options else None
+    if groups is not None:
+        if problem.size is not None or is_traced(*problem):
+            raise DataError("by= cannot be combined with another batch axis, or with jit, vmap or grad")
+        check_labels(groups.codes, n)
     check_alignment(frame, {"X": None if frame is not None else design, "y": y, **options})
     if labels.members is not None and not several and len(labels.members) != problem.size:
         labels = labels._replace(members=None)
@@ -159,11 +164,12 @@ def _from_formula(
     y: Any,
     named: tuple[tuple[str, str], ...],
     fields: dict[str, Array],
+    groups: Groups | None,
     binary: bool,
     scope: Mapping[str, Any],
     several: bool,
 ) -> tuple[Array, Array, Labels]:
-    from jaxstat.data.coding import learn_coding, no_rows_error
+    from jaxstat.data.coding import Sample, learn_coding
     from jaxstat.data.formula import parse
     from jaxstat.data.responses import formula_response
 
@@ -171,34 +177,64 @@ def _from_formula(
     left, right = parse(formula, [name for name in frame.names if name not in taken])
     if bool(left) == (y is not None):
         raise DataError("give the response once: left of the formula's '~', or as y=")
-    response, labels = (
-        _responses([formula_response(side, frame, scope) for side in left], binary)
-        if left
-        else _given_response(y, binary)
-    )
-    right.resolve(frame, scope)
-    if several and response.ndim > 1:
-        response = np.where(np.isnan(response).any(0), np.nan, response)
-    if len(frame) == 0:
+    # A dict's length is that of the first column that is read.
+    used = [frame[name] for side in (*left, right) for name in side.columns_in(frame)]
+    n = len(used[0].missing) if used else len(frame)
+    if n == 0:
         raise DataError("there are no rows to fit")
-    usable = np.ones(len(frame), bool)
-    for name, values in {labels.response: response, **fields}.items():
-        if not is_traced(values) and values.shape[-1:] == usable.shape and (values.ndim == 1 or left):
-            missing = np.isnan(values).reshape(-1, len(frame)).all(0)
-            usable &= ~missing
-            if not usable.any():
-                raise no_rows_error({name: missing})
-    for option, column in named:
-        usable &= ~frame[column].missing if option == "by" else True
-    coding, X = learn_coding(right, frame, scope, usable, weightless_rows(fields, len(frame)))
+    codes, freq = None if groups is None else groups.codes, row_counts(fields, n)
+    if codes is not None:
+        check_labels(codes, n)
+
+    def responses(usable: np.ndarray, provisional: bool) -> tuple[Array, Labels]:
+        sample = Sample(usable, freq, codes)
+        values, labels = _responses(
+            [formula_response(side, frame, scope, sample, provisional) for side in left], binary
+        )
+        return np.where(np.isnan(values).any(0), np.nan, values) if several and values.ndim > 1 else values, labels
+
+    usable = _present(fields, np.ones(n, bool) if codes is None else codes >= 0, bool(left))
+    response, labels = responses(usable, True) if left else _given_response(y, binary)
+    answered = _present({labels.response: response}, usable, bool(left))
+    coding, X = learn_coding(right, frame, scope, answered, freq, codes)
+    if not all(side.plain for side in left):
+        # Only now are the rows known from which an expression on the left learns, and in which it must be defined.
+        in_use = answered & ~np.isnan(X).any(1)
+        if in_use.any() and ((in_use != usable).any() or np.isinf(response).any()):
+            response, labels = responses(in_use, False)
     return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
 
 
-def weightless_rows(fields: dict[str, Array], n: int) -> np.ndarray:
-    weightless = np.zeros(n, bool)
-    for values in (fields.get("weights"), fields.get("trials")):
-        weightless |= values is not None and not is_traced(values) and values.shape == (n,) and values == 0
-    return weightless
+def _present(fields: dict[str, Array], usable: np.ndarray, of_batches: bool) -> np.ndarray:
+    """The `usable` rows in which every field has a value, for some member if batches count."""
+    from jaxstat.data.coding import no_rows_error
+
+    for name, values in fields.items():
+        if not is_traced(values) and values.shape[-1:] == usable.shape and (values.ndim == 1 or of_batches):
+            missing = np.isnan(values).reshape(-1, len(usable)).all(0)
+            usable = usable & ~missing
+            if not usable.any():
+                raise no_rows_error({name: missing})
+    return usable
+
+
+def row_counts(fields: dict[str, Array], n: int) -> np.ndarray | None:
+    """How many rows each stands for when a formula learns its levels, centres and knots; None if all count once.
+
+    A batch has one coding, so its rows count once if any member uses them. Traced values cannot be seen.
+    """
+    counts = None
+    for name in ("weights", "trials", "freq"):
+        values = fields.get(name)
+        if values is None or is_traced(values) or values.shape[-1:] not in ((), (1,), (n,)):
+            continue
+        members = np.broadcast_to(values, (*values.shape[:-1], n)).reshape(-1, n)
+        own = (members != 0).any(0).astype(np.float64)
+        if name == "freq" and (members == members[0]).all(where=~np.isnan(members)):
+            # The fit itself refuses a negative or infinite frequency.
+            own = np.where(np.isfinite(members[0]) & (members[0] > 0), members[0], own)
+        counts = own if counts is None else counts * own
+    return counts
 
 
 def _responses(columns: list["Column"], binary: bool) -> tuple[Array, Labels]:
@@ -305,17 +341,17 @@ def cluster_codes(cluster: Any, frame: "Frame | None", option: str = "cluster") 
     return np.where(codes < 0, np.nan, codes)
 
 
-def _read_groups(by: Any, frame: "Frame | None", problem: Problem) -> Groups:
+def _read_groups(by: Any, frame: "Frame | None") -> Groups:
     from jaxstat.data.frames import group_codes
 
-    if problem.size is not None or is_traced(*problem):
-        raise DataError("by= cannot be combined with another batch axis, or with jit, vmap or grad")
     labels, codes = group_codes(group_column(by, frame))
-    if len(codes) != len(problem.y):
-        raise DataError(
-            f"by has {len(codes)} labels for {len(problem.y)} rows; "
-            "it takes one column name or one array, so join several into one"
-        )
-    if not labels:
+    if len(codes) and not labels:
         raise DataError("by is missing in every row")
     return Groups(labels, codes)
+
+
+def check_labels(codes: np.ndarray, n: int) -> None:
+    if len(codes) != n:
+        raise DataError(
+            f"by has {len(codes)} labels for {n} rows; it takes one column name or one array, so join several into one"
+        )

@@ -6,7 +6,15 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced
 from jaxstat.data.arrays import for_each_row
-from jaxstat.data.inputs import Labels, check_alignment, design_array, group_column, open_frame, row_option
+from jaxstat.data.inputs import (
+    Labels,
+    check_alignment,
+    check_labels,
+    design_array,
+    group_column,
+    open_frame,
+    row_option,
+)
 from jaxstat.engine.groups import Groups
 from jaxstat.errors import DataError
 
@@ -20,17 +28,6 @@ class NewRows(NamedTuple):
 
 def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bool, groups: Groups | None) -> NewRows:
     frame, named = open_frame(new), dict(labels.options)
-    q = len(labels.names) - labels.intercept
-    if frame is not None and labels.coding is not None:
-        X = labels.coding.design(frame)
-    elif labels.formula is not None:
-        raise DataError("the fit came from a formula, so new rows must be a frame or a dict of columns")
-    else:
-        X = design_array(new, "new") if frame is None else frame.matrix(frame.names).T
-        if X.shape[-1] != q:
-            hint = "; for one row, pass new[None]" if np.ndim(new) == 1 else ""
-            raise DataError(f"new has shape {np.shape(new)}, but the fit's X had {q} columns{hint}")
-    n = X.shape[-2]
 
     def option(name: str, given: Any, needed: bool) -> Any:
         if given is not None and not needed:
@@ -40,11 +37,31 @@ def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bo
         return named.get(name) if given is None else given
 
     offset, by = option("offset", offset, had_offset), option("by", by, groups is not None)
+    codes = None if groups is None else _group_codes(by, frame, groups)
+    X = _new_design(new, frame, labels, codes)
+    n = X.shape[-2]
     check_alignment(frame, {"offset": offset, "by": by})
+    if codes is not None:
+        check_labels(codes, n)
     if offset is not None:
         offset = for_each_row(row_option(offset, "offset", frame), "offset", n)
         refuse_infinite(offset[..., None], lambda _: "offset")
-    return NewRows(X, offset, None if groups is None else _group_codes(by, frame, groups, n))
+    return NewRows(X, offset, codes)
+
+
+def _new_design(new: Any, frame: Any, labels: Labels, codes: np.ndarray | None) -> Array:
+    if frame is not None and labels.coding is not None:
+        if codes is not None and labels.coding.columns:
+            check_labels(codes, len(frame[labels.coding.columns[0]].missing))
+        return labels.coding.design(frame, codes)
+    if labels.formula is not None:
+        raise DataError("the fit came from a formula, so new rows must be a frame or a dict of columns")
+    X = design_array(new, "new") if frame is None else frame.matrix(frame.names).T
+    q = len(labels.names) - labels.intercept
+    if X.shape[-1] != q:
+        hint = "; for one row, pass new[None]" if np.ndim(new) == 1 else ""
+        raise DataError(f"new has shape {np.shape(new)}, but the fit's X had {q} columns{hint}")
+    return X
 
 
 def read_new_weights(new: Any, given: Any, own: Array, labels: Labels, n: int) -> Array:
@@ -67,13 +84,11 @@ def refuse_infinite(values: Array, title: Any) -> None:
         raise DataError(f"{title(column)} is infinite in new row {row}")
 
 
-def _group_codes(by: Any, frame: Any, groups: Groups, n: int) -> np.ndarray:
+def _group_codes(by: Any, frame: Any, groups: Groups) -> np.ndarray:
     from jaxstat.data.frames import group_codes
 
     column = group_column(by, frame)
     found, codes = group_codes(column)
-    if len(codes) != n:
-        raise DataError(f"by has {len(codes)} labels for {n} new rows")
     for label in found:
         if label not in groups.positions:
             raise DataError(f"'{column.name}' has the group {label!r}, which the fit did not have")

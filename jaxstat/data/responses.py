@@ -4,22 +4,37 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from jaxstat.data.coding import learn_coding
+from jaxstat.data.coding import Sample, evaluate_side, refuse_undefined
 from jaxstat.data.columns import MISSING_MARKS, Column
 from jaxstat.data.formula import Side
 from jaxstat.data.frames import Frame
 from jaxstat.errors import DataError
 
 
-def formula_response(side: Side, frame: Frame, scope: Mapping[str, Any]) -> Column:
+def formula_response(
+    side: Side, frame: Frame, scope: Mapping[str, Any], sample: Sample | None = None, provisional: bool = False
+) -> Column:
+    """An expression learns from the `sample`'s rows, and must be defined in them.
+
+    While the sample is `provisional`, an undefined number is infinite instead, so that its row is not dropped.
+    """
     if side.plain:
         return frame[side.plain[0]]
-    name = str(side.terms)
-    _, values = learn_coding(side, frame, scope, None)
-    if values.shape[1] != 1:
-        raise DataError(f"the response '{name}' must be one column of numbers, but makes {values.shape[1]}")
-    return Column(name, values[:, 0], np.isnan(values[:, 0]))
+    if len(side.variables) != 1:
+        raise DataError("each response left of '~' must be a column, or an expression that makes one")
+    sample = sample or Sample(np.ones(len(frame), bool))
+    found = evaluate_side(side, frame, side.context_in(frame, scope), sample)
+    ((name, values),) = found.values.items()
+    if values.is_factor or not provisional:
+        refuse_undefined(found)
+    if len(values.columns) != 1:
+        raise DataError(f"the response '{name}' must be one column of numbers, but makes {len(values.columns)}")
+    if values.is_factor:
+        return Column(name, pd.Categorical.from_codes(values.columns[0], values.found), values.missing)
+    numbers = np.where(values.undefined, np.inf, values.columns[0]) if provisional else values.columns[0]
+    return Column(name, numbers, np.isnan(numbers))
 
 
 def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, tuple]:

@@ -5,12 +5,13 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
-from formulaic import SimpleFormula
 
 from jaxstat.data.arrays import rows_of_any_member
 from jaxstat.data.coding import Coding, learn_coding, recode
-from jaxstat.data.formula import parse, side_of
-from jaxstat.data.inputs import Inputs, Labels, weightless_rows
+from jaxstat.data.expressions import written
+from jaxstat.data.formula import Side, Term
+from jaxstat.data.inputs import Inputs, Labels, row_counts
+from jaxstat.data.values import Values
 from jaxstat.engine.problem import Problem, design_row_sizes
 from jaxstat.errors import DataError
 
@@ -65,46 +66,44 @@ class Terms(NamedTuple):
         raise DataError(f"keep names {name!r}, which is not a term; the terms include {', '.join(map(repr, near))}")
 
 
-def terms_of_fit(labels: Labels, problem: Problem, frame: Any, rows: Any, sum_coded: bool) -> tuple[Terms, np.ndarray]:
-    """`read_terms`, for a fit to some `rows` of a frame, or to all."""
-    if rows is not None and labels.coding is not None:
-        frame = frame.rows(rows, labels.coding.columns)
-    return read_terms(labels, problem, frame, sum_coded)
-
-
-def read_terms(labels: Labels, problem: Problem, frame: Any, sum_coded: bool = False) -> tuple[Terms, np.ndarray]:
+def terms_of_fit(
+    labels: Labels, problem: Problem, frame: Any, rows: Any, sum_coded: bool, groups: np.ndarray | None = None
+) -> tuple[Terms, np.ndarray]:
     """The terms, and a design in which the columns of any set of them that has its margins span that set's own model.
 
-    If `sum_coded`, it is the whole model's design with sum-to-zero contrasts.
+    The fit is to some `rows` of a frame, or to all. If `sum_coded`, the design is the whole model's with sum-to-zero
+    contrasts.
     """
-    X = problem.X
-    if X.shape[-1] == 0 and not _formula_terms(labels.coding):
+    X, coding = problem.X, labels.coding
+    if X.shape[-1] == 0 and not (coding and coding.blocks):
         raise DataError("the model has no terms but the intercept")
-    if labels.coding is None or labels.coding.spec is None:
+    if coding is None or coding.blocks is None:
         return Terms(labels.names[labels.intercept :], np.ones(X.shape[-1], int), labels.intercept, None), X
-    spec, terms = labels.coding.spec, _formula_terms(labels.coding)
-    factors = [{factor.expr for factor in term.factors} for term in terms]
-    margins = np.array([[low < high for low in factors] for high in factors], np.float32)
-    own = [X[:, _columns(spec.term_indices[term], labels.intercept)] for term in terms]
+    terms = [block.term for block in coding.blocks]
+    variables = [set(term.variables) for term in terms]
+    margins = np.array([[low < high for low in variables] for high in variables], np.float32)
+    own = np.split(X, np.cumsum([block.width for block in coding.blocks])[:-1], axis=1)
     blocks = list(own)
 
-    def is_factor(expr: str) -> bool:
-        return "categories" in spec.encoder_state.get(expr, (None, {}))[1]
-
     # A term whose margin is not in the formula takes in that margin's columns, and other terms then lack them.
-    parts = (part for entry in spec.structure or () for scoped in entry.scoped_terms for part in scoped.factors)
-    usable = rows_of_any_member(problem)
-    if sum_coded:
-        blocks = recode(labels.coding, frame, terms, usable, True)
-    elif any(not part.reduced and is_factor(part.factor.expr) for part in parts):
-        for i in (i for i, used in enumerate(factors) if any(map(is_factor, used))):
+    parts = (part for block in coding.blocks for parts in block.products for part in parts)
+    if sum_coded or any(len(part.positions) == len(coding.levels.get(part.variable, ())) for part in parts):
+        values, in_use = _values_of_fit(coding, frame, rows, groups), rows_of_any_member(problem)
+        if sum_coded:
+            blocks = recode(coding, values, terms, in_use, True)
+        for i in (i for i, used in enumerate(variables) if not (sum_coded or used.isdisjoint(coding.levels))):
             family = [terms[j] for j in (*np.flatnonzero(margins[i]), i)]
-            blocks[i] = recode(labels.coding, frame, family, usable, False)[-1]
+            blocks[i] = recode(coding, values, family, in_use, False)[-1]
     # A factor with one level has no column, and counts as aliased.
     blocks = [block if block.shape[1] else np.zeros((len(X), 1)) for block in blocks]
     widths = np.array([block.shape[1] for block in blocks])
-    found = Terms(tuple(map(str, terms)), widths, labels.intercept, margins if margins.any() else None)
+    found = Terms(tuple(term.name for term in terms), widths, labels.intercept, margins if margins.any() else None)
     return found, X if all(map(operator.is_, blocks, own)) else np.concatenate([block.T for block in blocks]).T
+
+
+def read_terms(labels: Labels, problem: Problem, frame: Any) -> tuple[Terms, np.ndarray]:
+    """`terms_of_fit`, for all of a frame's rows and the formula's own contrasts."""
+    return terms_of_fit(labels, problem, frame, None, False)
 
 
 def with_terms(inputs: Inputs, chosen: np.ndarray) -> Inputs:
@@ -113,48 +112,37 @@ def with_terms(inputs: Inputs, chosen: np.ndarray) -> Inputs:
     positions = np.flatnonzero(chosen)
     if not (len(positions) or labels.intercept):
         raise DataError("no term was selected and the model has no intercept, so there is nothing to fit")
-    if coding is not None and coding.spec is not None:
-        terms = [_formula_terms(coding)[i] for i in positions]
-        coding, X = _learn(inputs, terms)
-        names, written = coding.names, [":".join(map(_written, term.factors)) for term in terms]
+    with np.errstate(all="ignore"):
+        incomplete = np.isnan(design_row_sizes(problem.X))
+    if coding is not None and coding.blocks is not None:
+        assert inputs.frame is not None
+        side = Side.of([coding.blocks[i].term for i in positions], coding.variables, coding.intercept)
+        usable = ~np.any([incomplete, *map(np.isnan, problem.vectors.values())], 0)
+        coding, X = learn_coding(side, inputs.frame, coding.context, usable, row_counts(problem.vectors, len(usable)))
+        names, spelt = coding.names, [_spelling(term, side) for term in side.terms]
     else:
         kept = tuple(labels.names[labels.intercept + i] for i in positions)
-        names, X, written = labels.names[: labels.intercept] + kept, problem.X[:, positions], list(map(_quoted, kept))
+        names, X, spelt = labels.names[: labels.intercept] + kept, problem.X[:, positions], list(map(written, kept))
         if coding is not None:
             coding = Coding.plain(kept, labels.intercept, [name for name in coding.times if name in kept])
     formula = labels.formula
     if formula is not None:
-        right = " + ".join(["0"] * (not labels.intercept) + written) or "1"
+        right = " + ".join(["0"] * (not labels.intercept) + spelt) or "1"
         formula = f"{formula.partition('~')[0].strip() * ('~' in formula)} ~ {right}".strip()
-    with np.errstate(all="ignore"):
-        sizes = design_row_sizes(problem.X)
-    problem = problem._replace(X=X, y=np.where(np.isnan(sizes), np.nan, problem.y))
+    problem = problem._replace(X=X, y=np.where(incomplete, np.nan, problem.y))
     labels = labels._replace(names=names, formula=formula, coding=coding)
     return inputs._replace(problem=problem, labels=labels, owned=("X", "y"))
 
 
-def _columns(indices: list[int], intercept: bool) -> slice:
-    return slice(indices[0] - intercept, indices[-1] + 1 - intercept) if indices else slice(0)
+def _values_of_fit(coding: Coding, frame: Any, rows: Any, groups: np.ndarray | None) -> dict[str, Values]:
+    if rows is None:
+        return coding.values(frame, groups)
+    # Whole groups keep their own lags. Any other choice of rows was made after the terms had their values.
+    if coding.grouped and not coding.pooled:
+        return coding.values(frame.rows(rows, coding.columns), groups)
+    return {name: values.take(rows) for name, values in coding.values(frame).items()}
 
 
-def _formula_terms(coding: Coding | None) -> list[Any]:
-    terms: Any = () if coding is None or coding.spec is None else coding.spec.formula
-    return [term for term in terms if term.degree]
-
-
-def _learn(inputs: Inputs, terms: list[Any]) -> tuple[Coding, np.ndarray]:
-    """Code some of the terms on the rows that all were coded on."""
-    problem, coding, frame = inputs.problem, inputs.labels.coding, inputs.frame
-    assert coding is not None and frame is not None
-    missing = [*(frame[name].missing for name in coding.columns), *map(np.isnan, problem.vectors.values())]
-    constant = list(parse("1", [])[1].terms) * coding.intercept
-    side = side_of(SimpleFormula([*constant, *terms]))
-    return learn_coding(side, frame, coding.context, ~np.any(missing, 0), weightless_rows(problem.vectors, len(frame)))
-
-
-def _written(factor: Any) -> str:
-    return _quoted(factor.expr) if factor.eval_method.name == "LOOKUP" else factor.expr
-
-
-def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"
+def _spelling(term: Term, side: Side) -> str:
+    names = [written(name) if name in side.lookups else name for name in term.variables]
+    return ":".join([f"{term.scale:g}"] * (term.scale != 1) + names)
