@@ -4,6 +4,7 @@ Tracing gives compiled kernels and derivatives. Stepping needs no compilation an
 a one-off fit and a very tall one want. The type of the arrays decides; the logic is written once.
 """
 
+import itertools
 import os
 import threading
 import time
@@ -17,12 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstat.code_cache import CodeCache, is_forked, refuse_if_forked
+
 Array: TypeAlias = Any
 T = TypeVar("T")
 
 # Row functions are compiled for these lengths alone, so that new data compile nothing.
 _ROW_CHUNKS = (1024, 4096, 16384, 65536)
-_compiling = threading.RLock()
+_executables, _jitted = CodeCache(6000), CodeCache(8000)
+_TRACED_KERNELS, _CONCRETE_KERNELS = 400, 150
+"""About what JAX keeps for a jitted function: under `vmap` or `grad` it compiles a version for each."""
+CALLS_BEFORE_COMPILING = 256
+"""Compiling a small fit takes as long as stepping through hundreds, so it waits until its shape has come this often."""
 # Asking whether something is a JAX array is slow, and a small fit asks hundreds of times.
 _HOST_TYPES = frozenset({np.ndarray, np.float64, np.int64, np.bool_, float, int, bool, type(None)})
 
@@ -153,14 +160,25 @@ def allowing(dtype: Any) -> AbstractContextManager:
 @contextmanager
 def as_host(dtype: Any) -> Iterator[None]:
     """For JAX calls on a result's NumPy arrays."""
+    refuse_if_forked()
     with allowing(dtype), jax.default_device(host_device()):
         yield
 
 
-def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any, dtype: Any) -> np.ndarray:
-    """Call `function(static, *arrays)` compiled for the host, on concrete arrays, even inside a caller's trace."""
+def run_compiled(
+    function: Callable[..., Array], static: Hashable, *arrays: Any, dtype: Any, if_frequent: bool = False
+) -> Any:
+    """Call `function(static, *arrays)` compiled for the host, on concrete arrays, even inside a caller's trace.
+
+    With `if_frequent` the answer is None, until calls like this one have come often enough to repay a compilation.
+    """
+    if if_frequent and is_forked():
+        return None
     with allowing(dtype):
-        result = compile_kernel(function, static, arrays, sharding_on(host_device()))(*arrays)
+        executable = compile_kernel(function, static, arrays, sharding_on(host_device()), if_frequent)
+        if executable is None:
+            return None
+        result = executable(*arrays)
     if hasattr(os, "sched_yield") and threading.current_thread() is threading.main_thread():
         # Waking a thread that slept takes as long as a small fit, so a short wait is spent awake.
         deadline = time.perf_counter() + 5e-4
@@ -171,21 +189,45 @@ def run_compiled(function: Callable[..., Array], static: Hashable, *arrays: Any,
 
 @cache
 def sharding_on(device: Any) -> Any:
+    refuse_if_forked()
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.zeros((), np.int8), device).sharding
 
 
-def compile_kernel(function: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...], sharding: Any) -> Any:
+def compile_kernel(
+    function: Callable[..., Any], static: Hashable, arrays: tuple[Any, ...], sharding: Any, if_frequent: bool = False
+) -> Any:
     """For arrays like these with that `sharding`, or with their own if it is None."""
     leaves, structure = jax.tree.flatten(arrays)
     types = [(leaf.shape, leaf.dtype, sharding or leaf.sharding) for leaf in leaves]
-    # Threads that need the same kernel wait for one compilation.
-    with _compiling:
-        return _executable(function, static, structure, *types)
+    key = (function, static, structure, *types)
+
+    def build() -> tuple[Any, int] | None:
+        if if_frequent and next(_calls_like(key)) % CALLS_BEFORE_COMPILING:
+            return None
+        executable = _compile(function, static, structure, *types)
+        return executable, 1 + executable.as_text().count(" fusion(")
+
+    return _executables.find(key, build)
 
 
-@lru_cache(maxsize=512)
-def _executable(function: Callable[..., Any], static: Hashable, structure: Any, *types: Any) -> Any:
+@lru_cache(maxsize=1024)
+def _calls_like(key: Hashable) -> Iterator[int]:
+    return itertools.count(1)
+
+
+def call_jitted(function: Callable[..., T], static: Hashable, *arrays: Any) -> T:
+    """`function(static, *arrays)` under `jax.jit`, for arrays that may be traced or lie on any device.
+
+    One jitted function would keep its code for every shape that it has seen, so each shape has its own.
+    """
+    leaves, structure = jax.tree.flatten(arrays)
+    key = (function, static, structure, *map(np.shape, leaves))
+    kernels = _TRACED_KERNELS if is_traced(*leaves) else _CONCRETE_KERNELS
+    return _jitted.find(key, lambda: (jax.jit(partial(function, static)), kernels))(*arrays)
+
+
+def _compile(function: Callable[..., Any], static: Hashable, structure: Any, *types: Any) -> Any:
     arguments = structure.unflatten([jax.ShapeDtypeStruct(*kind[:2], sharding=kind[2]) for kind in types])
     on_cpu = next(iter(types[0][2].device_set)).platform == "cpu"
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if on_cpu else {}

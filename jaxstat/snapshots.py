@@ -118,6 +118,6 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _is_installed(filename: str) -> bool:
-    homes = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    homes = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent)]
     path = Path(filename)
-    return "site-packages" in path.parts or any(map(path.is_relative_to, [*homes, Path(__file__).parent]))
+    return "site-packages" in path.parts or any(path.is_relative_to(home) for home in homes)

@@ -167,7 +167,11 @@ def test_host_memory_does_not_grow_with_the_input():
     assert peak < (24 + 16 * memory.core_count()) * 2**20 < Y.size * 8 or memory.core_count() > 16
 
 
-def test_only_long_work_shows_progress(capsys, monkeypatch):
+def test_only_long_work_shows_progress_and_only_on_a_terminal(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "PROGRESS_DELAY", 0)
+        blocks.run_blocks(abs, range(-9, 0), "counting")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert blocks.run_blocks(abs, range(-9, 0), "counting") == list(range(9, 0, -1))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(blocks, "PROGRESS_DELAY", 0)

@@ -266,3 +266,19 @@ def test_firth_on_wide_separated_data():
     fit = ROUTES["frame"](X, X[:, 0] + X[:, 1] > 0, family="binomial", firth=True)
     leverage = fit.fitted * (1 - fit.fitted) * ((with_ones(X) @ fit.cov) * with_ones(X)).sum(1)
     close(with_ones(X).T @ (fit.residuals() + leverage * (0.5 - fit.fitted)), 0, atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::jaxstat.FitWarning")
+@pytest.mark.parametrize(
+    ("family", "link", "edge"), [("poisson", "sqrt", 0), ("poisson", "identity", 0), ("binomial", "log", 1)]
+)
+def test_a_group_on_the_edge_adds_nothing_to_the_deviance(family, link, edge):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        inner = np.r_[0, 1, rng.poisson(2, 8), 0, 1] if family == "poisson" else np.r_[0, 1, rng.random(8) < 0.5, 0, 1]
+        g = np.repeat(list("abc"), 6)
+        fit = js.glm("y ~ g", {"g": g, "y": np.r_[inner, [edge] * 6]}, family=family, link=link)
+        rest = js.glm("y ~ g", {"g": g[:12], "y": inner}, family=family)
+        assert fit.status == js.Status.BOUNDARY
+        np.testing.assert_allclose([fit.deviance, fit.loglik], [rest.deviance, rest.loglik], atol=1e-6)
+        assert np.isfinite(fit.residuals("deviance")).all() and np.isfinite(fit.residuals("pearson")).all()

@@ -194,3 +194,51 @@ def test_a_variable_that_changes_after_repeated_calls_is_seen():
 
     for state["shift"] in (0.0, 0.0, 0.0, 2.0, 2.0, 2.0, 0.0):
         close(js.mle(loglik, 0.0, values).coef, [4 + state["shift"]])
+
+
+def _gappy():
+    y = np.arange(20.0)
+    return y, np.where(y >= 12, 1.0, np.nan)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+@pytest.mark.parametrize(
+    ("data", "read"),
+    [
+        (lambda y, gaps: pd.DataFrame({"y": y, "gaps": gaps, "lists": [[1]] * 20}), lambda row: row["y"]),
+        (lambda y, gaps: {"y": y, "gaps": gaps, "text": ["a"] * 20, "more": np.full(20, "b")}, lambda row: row["y"]),
+        (lambda y, gaps: (gaps, y), lambda row: (row[0] + 1, row[1])[1]),
+        (lambda y, gaps: np.c_[gaps, y, gaps], lambda row: row[1]),
+        (lambda y, gaps: np.c_[gaps, y, 0 * y], lambda row: row[1:].sum()),
+        (lambda y, gaps: np.c_[y, gaps], lambda row: next(iter(row))),
+    ],
+)
+def test_gaps_in_what_the_likelihood_does_not_read_drop_no_rows(data, read, wrap):
+    fit = js.mle(wrap(lambda p, row: -((read(row) - p[0]) ** 2) / 2), np.zeros(1), data(*_gappy()))
+    assert (fit.nobs, fit.n_missing) == (20, 0)
+    np.testing.assert_allclose(fit.coef, 9.5)
+
+
+def test_a_gap_that_is_only_compared_still_drops_its_row():
+    y, gaps = _gappy()
+    data = {"y": y, "gaps": gaps, "text": ["a"] * 20}
+    small = js.mle(lambda p, row: -((row["y"] - p[0]) ** 2) / 2, np.zeros(1), data)
+    big = js.mle(lambda p, row: -((row["y"] - p[0] * (row["gaps"] > 0)) ** 2) / 2 - p[1] ** 2, np.zeros(2), data)
+    assert (big.nobs, big.n_missing) == (8, 12)
+    with pytest.raises(js.DataError, match="different rows"):
+        js.compare(small, big)
+    with pytest.raises(js.DataError, match="'text' must be numeric"):
+        js.mle(lambda p, row: row["text"] * p[0], np.zeros(1), data)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.int16, np.uint64])
+def test_narrow_integers_do_not_wrap(kind):
+    age = np.arange(20, 120).astype(kind)
+
+    def loglik(p, row):
+        return -((row["age"] * row["age"] * row["age"] / 1000 + (row["age"] - 60) - p[0]) ** 2)
+
+    for data in ({"age": age}, pd.DataFrame({"age": age})):
+        np.testing.assert_allclose(
+            js.mle(loglik, np.zeros(1), data).coef, np.mean((1.0 * age) ** 3 / 1000 + age - 60.0)
+        )

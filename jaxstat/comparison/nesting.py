@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.engine.general import UNREAD
 from jaxstat.engine.problem import Settings, design_row_sizes
 from jaxstat.errors import DataError, Status
 from jaxstat.families import GLMFamily, get_family
@@ -109,11 +110,12 @@ def check_same_sample(small: MLEFit, big: MLEFit) -> None:
         return {column.tobytes() for table in tables for column in table.T if np.nanmin(column) < np.nanmax(column)}
 
     weights = [np.nan_to_num(1.0 if a is None else a) for sample in samples for a in (sample.weights, sample.freq)]
-    if np.any(small.nobs != big.nobs) or np.any(weights[0] * weights[1] != weights[2] * weights[3]):
+    same_rows = np.array_equal(small.nobs, big.nobs) if axis else np.array_equal(small._rows_in_use, big._rows_in_use)
+    if not same_rows or np.any(weights[0] * weights[1] != weights[2] * weights[3]):
         raise DataError("the models were fitted to different rows: their missing values or weights differ")
     for first, second in zip(*(sample.values for sample in samples), strict=False):
         alike = len(samples[0].values) == len(samples[1].values) and first.ndim == second.ndim == axis + 1
-        if alike and not np.array_equal(first, second, equal_nan=True):
+        if alike and UNREAD not in (first.dtype, second.dtype) and not np.array_equal(first, second, equal_nan=True):
             raise DataError("the models were fitted to different rows: a column of their data differs")
     if fingerprints(samples[0].values).isdisjoint(fingerprints(samples[1].values)):
         raise DataError("the models were fitted to different rows: their data have no column in common")

@@ -55,6 +55,10 @@ class Frame:
             self._columns[name] = column if self._unread is None else column._replace(values=column.values.copy())
         return self._columns[name]
 
+    def peek(self, name: str) -> Column:
+        """A column, without counting it among those that a result will keep."""
+        return self._columns[name] if name in self._columns else self._read(name)
+
     def __getstate__(self) -> dict[str, Any]:
         """A stored result holds the columns that its model read, and none of the others."""
         return {

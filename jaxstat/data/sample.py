@@ -10,7 +10,8 @@ import numpy as np
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, for_each_row, is_pandas
 from jaxstat.data.inputs import check_alignment, cluster_codes, open_frame, row_option
-from jaxstat.engine.general import FREE, POSITIVE, UNIT, Sample
+from jaxstat.data.limits import MAX_COLUMNS
+from jaxstat.engine.general import FREE, POSITIVE, UNIT, UNREAD, Sample
 from jaxstat.errors import DataError, check_choice
 
 _CONSTRAINTS = {"positive": POSITIVE, "unit": UNIT}
@@ -40,6 +41,8 @@ def read_parameters(
     leaves = [as_numbers(leaf, "init") for leaf in leaves]
     if not sum(leaf.size for leaf in leaves):
         raise DataError("init has no parameters")
+    if (size := sum(leaf.size for leaf in leaves)) > MAX_COLUMNS:
+        raise DataError(f"init has {size:,} parameters, and the limit is {MAX_COLUMNS:,}")
     if not isinstance(constraints or {}, Mapping):
         raise DataError("constraints must map parameter names to 'positive' or 'unit'")
     paths = [path if path and not path[0].isdigit() else f"param{path}" for path in paths]
@@ -63,25 +66,11 @@ def read_parameters(
     return start, tuple(names), tuple(kinds), structure, tuple(leaf.shape for leaf in leaves)
 
 
-def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sample, Any, Any]:
-    """The data, without anything captured yet; the structure of one row; and the frame, if they are one."""
-    frame = (
-        open_frame(data) if not isinstance(data, Mapping) or any(isinstance(v, str) for v in options.values()) else None
-    )
-    if frame is not None and not isinstance(data, Mapping):
-        # Text cannot reach a likelihood, but may hold the clusters.
-        columns = (frame[name] for name in frame.names)
-        data = {
-            c.name: c.values if c.values.dtype.kind in "iu" and not c.missing.any() else c.numbers()
-            for c in columns
-            if not c.is_categorical
-        }
-    elif frame is not None:
-        data = {
-            name: values
-            for name, values in data.items()
-            if name != options.get("cluster") or not frame[name].is_categorical
-        }
+def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sample, Any, Any, dict[str, DataError]]:
+    """The data, still the caller's; the structure of one row; the frame, if they are one; and the columns left out."""
+    names_columns = any(isinstance(value, str) for value in options.values())
+    frame = open_frame(data) if names_columns or not isinstance(data, Mapping) else None
+    data, left_out = _numeric_columns(data, frame)
     paths, leaves, structure = named_leaves(data, _is_column)
     check_alignment(
         frame,
@@ -113,9 +102,57 @@ def read_sample(data: Any, options: dict[str, Any], dtype: np.dtype) -> tuple[Sa
         if field.ndim > 1:
             raise DataError(f"{name} has shape {field.shape}; mle takes one value a row, and batches through jax.vmap")
         fields[name] = field.astype(dtype)
-    # `astype` copies, so the result keeps the data as they were.
-    kept = (
-        value.astype(dtype if value.dtype.kind == "f" else jax.dtypes.canonicalize_dtype(value.dtype))
-        for value in values
-    )
-    return Sample(tuple(kept), (), **fields), structure, frame
+    return Sample(tuple(values), (), **fields), structure, frame, left_out
+
+
+def _numeric_columns(data: Any, frame: Any) -> tuple[Any, dict[str, DataError]]:
+    """Text cannot reach a likelihood. It does no harm beside the numbers, and may hold the clusters."""
+    columns, left_out = {}, {}
+    if isinstance(data, Mapping):
+        for name, values in data.items():
+            try:
+                columns[name] = as_numbers(values, str(name)) if _may_be_text(values) else values
+            except DataError as error:
+                left_out[name] = error
+        return {name: data[name] for name in columns} if left_out else data, left_out
+    if frame is None:
+        return data, left_out
+    for name in frame.names:
+        try:
+            column = frame.peek(name)
+            is_whole = column.values.dtype.kind in "iu" and not column.missing.any()
+            columns[name] = column.values if is_whole else column.numbers()
+        except DataError as error:
+            left_out[name] = error
+    return columns, left_out
+
+
+def _may_be_text(values: Any) -> bool:
+    if isinstance(values, list):
+        return any(isinstance(value, str) for value in values)
+    kind = getattr(getattr(values, "dtype", None), "kind", "O")
+    return hasattr(values, "dtype") and kind in "OUST"
+
+
+def working_type(values: Array, dtype: np.dtype) -> np.dtype:
+    """Narrow integers would wrap in the likelihood's arithmetic, and unsigned ones in a subtraction."""
+    if values.dtype.kind == "b":
+        return values.dtype
+    widest = jax.dtypes.canonicalize_dtype(np.int64)
+    if values.dtype.kind not in "iu":
+        return dtype
+    may_overflow = not np.can_cast(values.dtype, widest) and not is_traced(values)
+    fits = not may_overflow or (values.max() <= np.iinfo(widest).max and values.min() >= np.iinfo(widest).min)
+    return widest if fits else dtype
+
+
+def keep_read(values: tuple[Array, ...], masks: list[np.ndarray], dtype: np.dtype) -> tuple[Array, ...]:
+    """Copies, with zeros for what the likelihood does not read, so that a gap there drops no row."""
+
+    def kept(column: Array, is_read: np.ndarray) -> Array:
+        if not is_read.any():
+            return np.zeros(column.shape, UNREAD)
+        column = column.astype(working_type(column, dtype))
+        return column if is_read.all() else namespace(column).where(is_read, column, np.zeros((), column.dtype))
+
+    return tuple(map(kept, values, masks))

@@ -16,7 +16,7 @@ from jaxstat.engine.kernels import (
     host_block_size,
     refit_hard,
 )
-from jaxstat.engine.members import Members, Results
+from jaxstat.engine.members import Members, Results, refuse_too_many
 from jaxstat.engine.memory import block_elements, floor_power
 from jaxstat.engine.moments import fit_by_moments
 from jaxstat.engine.packing import pack, pad, unpack
@@ -42,6 +42,10 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
         return _fit_quantiles(settings, members, first)
     n, q = first.X.shape[-2:]
     p = q + settings.intercept
+    is_linear = settings.family.is_least_squares and first.ridge is None
+    only_responses = first.batched[1] and sum(first.batched) == 1
+    # Projections on one design share their factor.
+    refuse_too_many(settings, members.size, p, matrices=0 if is_linear and only_responses else 1)
     results = Results(settings, members.size, p)
 
     def fit_alone(i: int) -> None:
@@ -52,9 +56,7 @@ def fit_batch(settings: Settings, members: Members) -> Solution:
     if is_huge or (first.batched[0] and on_host and n * p > _LARGE_MEMBER):
         run_blocks(fit_alone, range(members.size), "fitting", parallel=not is_huge)
         return results.solution
-    is_linear = settings.family.is_least_squares and first.ridge is None
     compiled = members.compiled and not (on_host and p >= WIDE_FROM and not first.batched[0])
-    only_responses = first.batched[1] and sum(first.batched) == 1
     if is_linear and only_responses and (projector := Projector.of(settings, fetch(first.split()[1]))):
         fit_by_projection(settings, resident, projector, results)
         if compiled and len(left := results.waiting) * n * p >= 1 << 18:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -28,7 +28,6 @@ PROGRESS_DELAY = 2.0
 
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 _blas_lock = threading.Lock()
-_blas_users: list[list[tuple[Any, int]]] = []
 _idle_workers: list[SimpleQueue] = []
 
 
@@ -151,26 +150,21 @@ def host_arithmetic() -> Iterator[None]:
 
     The blocks have the cores, and BLAS's own threads would spin on them for 0.1 s after each product.
     """
-    with _blas_lock:
-        libraries = [] if _blas_users else _blas_libraries("scipy.linalg" in sys.modules)
-        _blas_users.append([(library, library.num_threads) for library in libraries])
-        for library in libraries:
-            library.set_num_threads(1)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        with _blas_lock:
-            for library, count in _blas_users.pop():
-                library.set_num_threads(count)
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        # The setting is the process's, and only the thread that has changed it can put it back.
+        if _blas_lock.acquire(blocking=False):
+            stack.callback(_blas_lock.release)
+            stack.enter_context(_blas_libraries("scipy.linalg" in sys.modules).limit(limits=1))
+        yield
 
 
 @cache
-def _blas_libraries(with_scipy: bool) -> list[Any]:
+def _blas_libraries(with_scipy: bool) -> Any:
     """Looked up again once SciPy, which XLA's factorisations call, has loaded a BLAS of its own."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+    return ThreadpoolController().select(user_api="blas")
 
 
 def with_progress(results: Iterable[R], total: int | None, label: str, unit: str = "block") -> Iterator[R]:
@@ -181,6 +175,11 @@ def with_progress(results: Iterable[R], total: int | None, label: str, unit: str
         # The first block may include a compilation, so the clock starts after it.
         began = time.monotonic() if done == 1 else began
         if done != total and time.monotonic() - began >= PROGRESS_DELAY:
-            from tqdm import tqdm
+            yield from progress_bar(remaining, desc=label, total=total, initial=done, unit=unit)
 
-            yield from tqdm(remaining, desc=label, total=total, initial=done, unit=unit, leave=False)
+
+def progress_bar(*iterable: Iterable, **options: Any) -> Any:
+    """Shown in a terminal or a notebook, and not where the output goes to a file or a pipe."""
+    from tqdm import tqdm
+
+    return tqdm(*iterable, leave=False, disable=False if "ipykernel" in sys.modules else None, **options)

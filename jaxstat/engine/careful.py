@@ -111,7 +111,7 @@ def _start(
 
 def _fit_firth(settings: Settings, likelihood: Likelihood, start: Array) -> Estimates:
     start = default_start(likelihood, settings.intercept) if start is None else start
-    policy = Policy(settings.tol, settings.max_iter, persistent=True)
+    policy = Policy(settings.tol, settings.max_iter, persistent=True, divisible=True)
     return complete(likelihood, settings, maximise_penalised(likelihood, start, policy), policy)
 
 
@@ -121,7 +121,7 @@ def _fit_glm(
     """Returns the fit of the rows that are not separated, and those rows."""
     xp = namespace(start)
     family = settings.family.first
-    policy = Policy(settings.tol, settings.max_iter, persistent=True)
+    policy = Policy(settings.tol, settings.max_iter, persistent=True, divisible=True)
     on_edge = xp.zeros(len(start), bool)
     if family.can_separate:
         partition, start, root, n_iter, _, converged = _separate(settings, columns, rows, partition, start, n_iter)
@@ -158,7 +158,7 @@ def _separate(
         likelihood = careful_likelihood(family, rows, old)
         if family.is_bounded:
             likelihood = soften(likelihood, 0.5)
-        end = newton(likelihood, search.point, Policy(settings.tol, search.budget, persistent=True))
+        end = newton(likelihood, search.point, Policy(settings.tol, search.budget, persistent=True, divisible=True))
         suspects = suspect_rows(likelihood, end, signs) & (search.budget > 0)[:, None]
         test = partial(remove_separated, settings.intercept)
         new = update_members(suspects.any(-1), test, old, columns, suspects, signs, end, rows.ridge)

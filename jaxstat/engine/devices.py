@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstat.backend import Array, allowing, compile_kernel, host_device, sharding_on, take
+from jaxstat.code_cache import refuse_if_forked
 from jaxstat.engine.blocks import in_worker, padded_length, run_blocks, spans
 from jaxstat.engine.memory import block_elements, core_count, floor_power, memory_budget
 
@@ -94,6 +95,7 @@ def fair_block(block: int, size: int) -> int:
 
 def replicate(values: Any, dtype: Any) -> Any:
     """What many kernel calls share, on each device that works in `dtype`."""
+    refuse_if_forked()
     sharding = _sharding(devices(dtype), False)
 
     def place(leaf: Array) -> Array:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstat.backend import Array, namespace
-from jaxstat.engine.blocks import sum_tiles
+from jaxstat.backend import Array, call_jitted, namespace
+from jaxstat.engine.blocks import padded_length, sum_tiles
 from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.implicit import point_tangent, reach, root_tangent
 from jaxstat.engine.newton import Curvature, Evaluation, Policy, newton
@@ -21,6 +21,8 @@ from jaxstat.errors import Status
 from jaxstat.families.staging import Staged
 
 FREE, POSITIVE, UNIT = range(3)
+UNREAD = np.dtype(np.int8)
+"""The type of the zeros that stand for a column that the likelihood does not read. Integers that it reads are wider."""
 
 
 class Specification(NamedTuple):
@@ -61,6 +63,19 @@ class Sample(NamedTuple):
 
     def rows(self, index: Array) -> "Sample":
         return jax.tree.map(lambda field: field[index], self._replace(captured=()))._replace(captured=self.captured)
+
+    def padded(self, dtype: np.dtype) -> "Sample":
+        """With missing rows added, so that nearby lengths share their compiled code. Only the host's arrays are."""
+        if namespace(*jax.tree.leaves(self)) is not np:
+            return self
+        n = len(self.values[0])
+        added = padded_length(max(n, 64), 4 if n < 1 << 14 else 16) - n
+
+        def pad(field: np.ndarray, fill: float = 0) -> np.ndarray:
+            return np.concatenate([field, np.full((added, *field.shape[1:]), fill, field.dtype)])
+
+        freq = pad(np.ones(n, dtype) if self.freq is None else self.freq, np.nan)
+        return jax.tree.map(pad, self._replace(freq=None, captured=()))._replace(freq=freq, captured=self.captured)
 
     def for_engine(self) -> "Sample":
         return self._replace(copies=None)
@@ -274,9 +289,9 @@ def _differentiate(
 
 
 def maximise(spec: Specification, sample: Sample, start: Array) -> Maximum:
-    return _compiled(spec, kernel_elements(), sample, start)
+    return call_jitted(_in_blocks_of, (spec, kernel_elements()), sample, start)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(spec: Specification, _block_size: int, sample: Sample, start: Array) -> Maximum:
-    return _differentiable(spec, sample, start)
+def _in_blocks_of(static: tuple[Specification, int], sample: Sample, start: Array) -> Maximum:
+    """The block size is part of what is compiled."""
+    return _differentiable(static[0], sample, start)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxstat.backend import Array
 from jaxstat.engine.batch import fit_batch
 from jaxstat.engine.blocks import padded_length, run_blocks
-from jaxstat.engine.members import Members, Results
+from jaxstat.engine.members import Members, Results, refuse_too_many
 from jaxstat.engine.problem import Problem, Settings, Solution
 from jaxstat.engine.single import fit_single
 
@@ -72,7 +72,10 @@ class Groups:
 
 
 def fit_groups(settings: Settings, problem: Problem, groups: Groups) -> Solution:
-    results = Results(settings, len(groups.labels), problem.X.shape[1] + settings.intercept)
+    size, p = len(groups.labels), problem.X.shape[1] + settings.intercept
+    # A group with fewer rows than columns has a null space to keep too.
+    refuse_too_many(settings, size, p, "groups", 1 + bool(groups.sizes.min() < p))
+    results = Results(settings, size, p)
 
     def fit(batch: tuple[np.ndarray, int | None]) -> None:
         positions, length = batch

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.engine.basis import Basis
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, unfitted
 from jaxstat.errors import Status
 
@@ -58,6 +59,13 @@ class Results:
             self.solution = self.solution._replace(gaps=gaps)
         for target, values in zip(gaps, part, strict=True):
             target[index] = values
+
+
+def refuse_too_many(settings: Settings, size: int, p: int, what: str = "members", matrices: int = 1) -> None:
+    """Each member has a `p` by `p` factor of its covariance, and perhaps further `matrices` of that size."""
+    numbers = 2 * p + settings.covariance * (matrices + settings.expected) * p * p
+    advice = "Fit fewer at a time, or with fewer columns"
+    refuse_oversized(size * numbers * settings.dtype.itemsize, f"{size:,} {what} of {p:,} coefficients", advice)
 
 
 def gather(settings: Settings, members: list[Solution]) -> Solution:

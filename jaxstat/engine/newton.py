@@ -1,11 +1,16 @@
 """The Newton solver, for a block of members at once."""
 
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-from jaxstat.backend import Array, branch, choose, namespace, while_loop
+import jax
+import numpy as np
+
+from jaxstat.backend import Array, assign, branch, choose, namespace, while_loop
 from jaxstat.engine.products import matvec, vecmat
 
 RUNNING, CONVERGED, STUCK = 0, 1, 2
+_DIVIDE_FROM = 8
 
 
 class Curvature(NamedTuple):
@@ -48,6 +53,8 @@ class Policy(NamedTuple):
     """How far the iterate may move before a kept Hessian is formed again."""
     extrapolate: bool = False
     """Whether `tol` applies to the step that is expected next, not to the last one."""
+    divisible: bool = False
+    """Whether every array of the objective leads with the member axis, or with one of length 1."""
 
 
 class Guess(NamedTuple):
@@ -93,7 +100,24 @@ def newton(objective: Objective, start: Array, policy: Policy, guess: Guess | No
         guess = Guess(Curvature(xp.zeros(start.shape + start.shape[-1:], start.dtype), count > 0), zero + xp.inf, zero)
     phase = xp.where(count < policy.max_iter, count + RUNNING, STUCK)
     first = Iterate(start, xp.zeros_like(start), xp.zeros_like(start), zero, zero, *guess, zero + 1, count, phase)
-    return while_loop(lambda state: (state.phase == RUNNING).any(), lambda state: _try(objective, policy, state), first)
+    return _iterate(objective, policy, first)
+
+
+def _iterate(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
+    """On the host, the last few members go on by themselves, so that a hard one costs its own time and no more."""
+    step, size = partial(_try, objective, policy), len(state.phase)
+    if not (policy.divisible and namespace(state.point) is np and size >= _DIVIDE_FROM):
+        return while_loop(lambda state: (state.phase == RUNNING).any(), step, state)
+    state = while_loop(lambda state: np.count_nonzero(state.phase == RUNNING) > size // 4, step, state)
+    running = state.phase == RUNNING
+    if not running.any():
+        return state
+
+    def of_running(leaf: Any) -> Any:
+        return leaf[running] if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (size,) else leaf
+
+    rest = _iterate(*jax.tree.map(of_running, (objective, policy, state)))
+    return jax.tree.map(lambda whole, part: assign(whole.copy(), running, part), state, rest)
 
 
 def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:

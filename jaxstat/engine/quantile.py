@@ -126,8 +126,9 @@ def quantile_single(settings: Settings, problem: Problem, solution: Solution, co
     if compiled:
         padded = pad(problem, 0, padded_length(max(len(problem.y), 64), 4), settings.dtype)
         needed = Solution._make([*member[:3], None, None, None, member.status, *[None] * 5])
-        packed = run_compiled(_fit_members, settings, (padded, needed), dtype=settings.dtype)
-        return jax.tree.map(itemgetter(0), _unpacked(member, packed))
+        packed = run_compiled(_fit_members, settings, (padded, needed), dtype=settings.dtype, if_frequent=True)
+        if packed is not None:
+            return jax.tree.map(itemgetter(0), _unpacked(member, packed))
     if len(problem.y) < TALL_ROWS or solution.status >= Status.NOT_CONVERGED:
         return jax.tree.map(itemgetter(0), _unpacked(member, _fit_members(settings, (problem, member))))
     whole = _Regression.of(settings, problem, member)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, allowing, every, fetch, is_traced, join, namespace
+from jaxstat.backend import Array, allowing, call_jitted, every, fetch, is_traced, join, namespace
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.designs import NEAR_ORIGIN
 from jaxstat.engine.devices import fair_block, is_one_cpu, kernel_elements, run_members
@@ -36,7 +36,7 @@ def scatter(X: Array, codes: Array, classes: int, pooled: bool, dtype: np.dtype)
         return _of_one(X, codes, classes, pooled, dtype)
     if not lead:
         with allowing(dtype):
-            return fetch(_on_device(static, (X, codes)))
+            return fetch(call_jitted(_scatter_kernel, static, (X, codes)))
     compiled = resident or (not is_one_cpu() and X.size >= _COMPILE_FROM)
     block = fair_block(
         floor_power(3 * (kernel_elements() if compiled else block_elements()) // (n * (p + classes))), lead[0]
@@ -71,9 +71,6 @@ def _scatter_kernel(static: tuple[int, bool, np.dtype], own: tuple[Array, Array]
         )
     mean = mean if origin is None else (mean + origin[..., None, :]).astype(dtype)
     return Scatter(xp.broadcast_to(count, mean.shape[:-1]), mean, products)
-
-
-_on_device = jax.jit(_scatter_kernel, static_argnums=0)
 
 
 def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.dtype) -> Scatter:

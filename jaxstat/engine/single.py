@@ -19,7 +19,7 @@ from jaxstat.errors import Status
 
 
 def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution:
-    """A small fit whose shape is likely to be `repeated` is compiled whole; any other is stepped on the host."""
+    """A small fit whose shape may be `repeated` is compiled whole once it has been; any other is stepped."""
     if settings.quantile:
         small, problem = repeated and problem.X.size < 1 << 15, fetch(problem)
         plain = fit_single(least_squares_of(settings)._replace(single=False), problem, small)
@@ -38,10 +38,8 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
         and n * (q + 4) <= (TALL_ELEMENTS // 32 if settings.firth else TALL_ELEMENTS)
     ):
         solution = _fit_small(settings, problem)
-        if settings.firth and not solution.status:
-            return solution._replace(gaps=None)
-        if solution.status != Status.NOT_CONVERGED.value:
-            return solution
+    if solution is not None and solution.status != Status.NOT_CONVERGED.value:
+        return solution._replace(gaps=None) if settings.firth and not solution.status else solution
     with host_arithmetic():
         if solution is not None:
             solution = take(solution, None)
@@ -60,7 +58,7 @@ def fit_single(settings: Settings, problem: Problem, repeated: bool) -> Solution
     return take(solution, 0)
 
 
-def _fit_small(settings: Settings, problem: Problem) -> Solution:
+def _fit_small(settings: Settings, problem: Problem) -> Solution | None:
     n, q = problem.X.shape
     vectors = problem.vectors
     table = np.zeros((q + len(vectors), padded_length(max(n, 64), 4)), settings.dtype)
@@ -71,8 +69,9 @@ def _fit_small(settings: Settings, problem: Problem) -> Solution:
     others = [
         None if a is None else a.astype(settings.dtype) for a in (problem.start, problem.ridge, problem.parameters)
     ]
-    packed = run_compiled(_small_kernel, (settings, tuple(vectors)), table, *others, dtype=settings.dtype)
-    return unpack(packed, settings, q + settings.intercept, table.shape[1] - n)
+    static = settings, tuple(vectors)
+    packed = run_compiled(_small_kernel, static, table, *others, dtype=settings.dtype, if_frequent=True)
+    return None if packed is None else unpack(packed, settings, q + settings.intercept, table.shape[1] - n)
 
 
 def _small_kernel(

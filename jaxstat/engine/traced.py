@@ -1,6 +1,6 @@
 """Fitting inside the caller's `jit`, `vmap` or `grad`."""
 
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, call_jitted
 from jaxstat.engine.devices import devices, kernel_elements
 from jaxstat.engine.implicit import solution_tangent
 from jaxstat.engine.kernels import fit_blocks, quick_block_size, refit_hard, starts_in_single
@@ -37,7 +37,7 @@ def _fit(settings: Settings, problem: Problem) -> Solution:
     return solution if size is not None else jax.tree.map(lambda field: field[0], solution)
 
 
-@cache
+@lru_cache(maxsize=64)
 def _batchable(settings: Settings) -> Any:
     @custom_vmap
     def fit(problem: Problem) -> Solution:
@@ -92,9 +92,10 @@ def _differentiate(settings: Settings, primals: tuple[Problem], tangents: tuple[
 
 
 def fit_traced(settings: Settings, problem: Problem) -> Solution:
-    return _compiled(settings, kernel_elements(), problem)
+    return call_jitted(_in_own_precision, (settings, kernel_elements()), problem)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(settings: Settings, _block_size: int, problem: Problem) -> Solution:
+def _in_own_precision(static: tuple[Settings, int], problem: Problem) -> Solution:
+    """The block size is part of what is compiled."""
+    settings, _ = static
     return _differentiable(settings, problem.astype(settings.dtype))

@@ -104,6 +104,13 @@ class RowFamily(ABC):
     def contains(self, eta: Array) -> Array:
         return (eta > min(self.ends)) & (eta < max(self.ends))
 
+    def clipped(self, eta: Array) -> Array:
+        """Of a fit's own rows: a maximum on the edge of the range can be past it by rounding."""
+        if not self.is_bounded:
+            return eta
+        xp = namespace(eta)
+        return xp.where(eta < min(self.ends), min(self.ends), xp.where(eta > max(self.ends), max(self.ends), eta))
+
     def room(self, eta: Array) -> Array:
         """The distance to the nearer end of `eta`'s range; negative outside it."""
         return namespace(eta).minimum(eta - min(self.ends), max(self.ends) - eta)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, allowing, is_64_bit, is_traced, run_compiled
+from jaxstat.code_cache import refuse_if_forked
 from jaxstat.errors import DataError
 from jaxstat.families.closures import content_key
 from jaxstat.families.derivatives import derivative_key, has_own_rules
@@ -92,6 +93,7 @@ def _restage(stored: bytes) -> Staged:
 
 def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool = True) -> tuple[Staged, list[Array]]:
     """Trace a function that returns one array. Also returns the caller's tracers that it closes over."""
+    refuse_if_forked()
     leaves, structure = jax.tree.flatten(arguments)
     kinds = tuple((a.shape, a.dtype) for a in leaves)
     recipe, content = (name, function, structure, kinds, is_64_bit()), content_key(function)

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxstat.backend import Array, as_host, fetch, is_traced
-from jaxstat.data.sample import read_parameters, read_sample
+from jaxstat.data.sample import keep_read, read_parameters, read_sample, working_type
 from jaxstat.engine.general import Sample, Specification, maximise, row_logliks
 from jaxstat.errors import ConvergenceError, DataError, FitWarning, Status
+from jaxstat.families.reads import entries_read
 from jaxstat.families.staging import stage
 from jaxstat.models.options import given, read_covariance, read_dtype, read_stopping
 from jaxstat.results.base import TRACED, Form
@@ -41,7 +42,8 @@ def mle(
     Args:
         loglik: The log-likelihood of one row, written in `jax.numpy`.
         init: A pytree of start values.
-        data: A pytree of arrays with rows along their first axis, or a frame. A row with a NaN is dropped.
+        data: A pytree of arrays with rows along their first axis, or a frame. A row with a NaN that `loglik`
+            reads is dropped.
         constraints: Maps parameter names to "positive" or "unit".
         weights: Multiply the rows' log-likelihoods.
         freq: How many times each row occurs.
@@ -64,21 +66,33 @@ def mle(
 
     def fit_in(dtype: np.dtype) -> MLEFit:
         start, names, kinds, *shape = read_parameters(init, constraints, dtype)
-        sample, structure, frame = read_sample(data, rows, dtype)
+        sample, structure, frame, left_out = read_sample(data, rows, dtype)
         layout, stopping = Layout(*shape), read_stopping(tol, max_iter, dtype)
-        row = tuple(jax.ShapeDtypeStruct(values.shape[1:], values.dtype) for values in sample.values)
+        row = tuple(jax.ShapeDtypeStruct(values.shape[1:], working_type(values, dtype)) for values in sample.values)
         flat = jax.ShapeDtypeStruct(start.shape, start.dtype)
-        program, captured = stage("loglik", partial(_of_flat, loglik, layout, structure), flat, row)
-        spec, sample = Specification(program, kinds, optimizer, *stopping), sample._replace(captured=tuple(captured))
+        try:
+            program, captured = stage("loglik", partial(_of_flat, loglik, layout, structure), flat, row)
+        except KeyError as error:
+            for name in set(error.args) & set(left_out):
+                raise left_out[name] from error
+            raise
+        values = keep_read(sample.values, entries_read(program.jaxpr)[1:], dtype)
+        spec, sample = (
+            Specification(program, kinds, optimizer, *stopping),
+            sample._replace(values=values, captured=tuple(captured)),
+        )
         with np.errstate(all="ignore"):
             start = spec.release(start)
-        found = maximise(spec, sample, start)
+        padded = sample.padded(dtype)
+        found = maximise(spec, padded, start)
         found = found if is_traced(found.status) else jax.device_get(found)
+        found = found._replace(n_missing=found.n_missing - (len(padded.values[0]) - len(values[0])))
         if not is_traced(found.status) and found.status == Status.INVALID and dtype == np.float64:
             _raise_fault(spec, fetch(sample), start)
         # What follows a fit starts at its maximum, and needs no other optimizer.
         spec = spec._replace(optimizer="newton", max_iter=200)
-        return MLEFit(Likelihood(spec, layout, names, sandwich, frame and Origin(frame.snapshot())), (found, sample))
+        origin = None if frame is None else Origin(frame.snapshot())
+        return MLEFit(Likelihood(spec, layout, names, sandwich, origin), (found, sample))
 
     fit = fit_in(dtype)
     if fit._place == TRACED:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxstat.backend import fetch, is_traced
+from jaxstat.code_cache import refuse_if_forked
 from jaxstat.data.kept import hashing_once
 from jaxstat.engine.devices import using
 from jaxstat.results.tables import Summary
@@ -154,6 +155,8 @@ class Form(NamedTuple):
         return result
 
     def _placed(self, value: Any) -> Any:
+        if self.on_device:
+            refuse_if_forked()
         is_numbers = isinstance(value, (np.ndarray, np.generic)) and value.dtype != object
         with jax.ensure_compile_time_eval():
             return jax.device_put(value, self.device) if self.on_device and is_numbers else value

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, allowing, join, namespace, take
+from jaxstat.backend import Array, allowing, call_jitted, join, namespace, take
 from jaxstat.engine.blocks import run_blocks, spans
 from jaxstat.engine.general import UNIT, Maximum, RowSum, Sample, Specification, finite_rows, row_logliks, sound_rows
 from jaxstat.engine.memory import block_elements
@@ -129,31 +129,36 @@ class MLEFit(ModelFit):
 
     def _for_each(self, kernel: Any, *arguments: Any) -> Any:
         """`kernel(spec, sample, solution, *arguments)` for every member."""
-        found, sample = self._arrays
-        function = partial(kernel, self._static.spec)
+        found, sample = self._solution, self._data
+        function = partial(call_jitted, kernel, self._static.spec)
         for _ in found.status.shape:
             function = jax.vmap(function, (0, 0, *[None] * len(arguments)))
         if self._place == TRACED:
             return function(sample, found, *arguments)
 
-        def evaluate(fit: MLEFit) -> Any:
+        def evaluate(sample: Sample, found: Maximum) -> Any:
             with allowing(found.point.dtype):
-                return jax.device_get(function(*fit._arrays[::-1], *arguments))
+                return jax.device_get(function(sample, found, *arguments))
 
         if found.status.ndim == 0:
-            return evaluate(self)
+            return evaluate(sample.padded(found.point.dtype), found)
         length = 16 * block_elements() // (sample.values[0][0].size * len(self.names))
-        return join(run_blocks(lambda at: evaluate(self[at]), spans(len(self), length), "evaluating"))
+        return join(run_blocks(lambda at: evaluate(*take((sample, found), at)), spans(len(self), length), "evaluating"))
+
+    def _row_scores(self) -> tuple[Scores, Array]:
+        """And which rows have them."""
+        n = self._held_data.values[0].shape[self._solution.status.ndim]
+        return jax.tree.map(lambda field: field[..., :n], self._for_each(_scores))
 
     @derived
     def _meat(self) -> tuple[Array, Array]:
-        sample, kind = self._arrays[1], str(self._static.sandwich)
-        return meat(kind, tally(kind, self._for_each(_scores)[0], sample.cluster, sample.copies), self.rank)
+        sample, kind = self._data, str(self._static.sandwich)
+        return meat(kind, tally(kind, self._row_scores()[0], sample.cluster, sample.copies), self.rank)
 
     @computed
     def influence(self) -> Array:
         """`(n, p)`: the derivative of `coef` in each row's frequency. NaN in a dropped row."""
-        scores, sound = self._for_each(_scores)
+        scores, sound = self._row_scores()
         estimate, found = self._by_likelihood, self._solution
         lost = estimate.no_value | (found.edge != 0)
         return withhold(scores.whitened.mT @ estimate.root.mT, ~sound[..., None] | lost[..., None, :])
@@ -178,7 +183,6 @@ class MLEFit(ModelFit):
         return "; ".join(edge * bool(found.edge.any()) + flat * bool(found.flat.any()))
 
 
-@partial(jax.jit, static_argnums=0)
 def _scores(spec: Specification, sample: Sample, found: Maximum) -> tuple[Scores, Array]:
     keep = finite_rows(spec, sample, found.point)
     _, weights, freq = sample.counts()
@@ -186,7 +190,6 @@ def _scores(spec: Specification, sample: Sample, found: Maximum) -> tuple[Scores
     return Scores((gradients @ found.root).T * jnp.where(keep, weights, 0), freq), keep
 
 
-@partial(jax.jit, static_argnums=0)
 def _profile_limits(spec: Specification, sample: Sample, found: Maximum, critical: Array) -> Array:
     sample, found = jax.lax.stop_gradient((sample, found))
     _, weights, freq = sample.counts()

@@ -113,7 +113,7 @@ class GLMFit(Fit):
         xp = namespace(constant)
 
         def deviance(at: Fitted, level: Array) -> Array:
-            eta = level + (0 if at.rows.offset is None else at.rows.offset)
+            eta = family.clipped(level + (0 if at.rows.offset is None else at.rows.offset))
             return at.rows.weight * at.family.deviance(xp.where(at.used, eta, family.harmless_eta), at.rows.y)
 
         unknown = self._solution.status >= Status.NOT_CONVERGED

@@ -1,5 +1,6 @@
 """How a regression result goes over its data again: by members, by groups and by blocks of rows."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
@@ -10,12 +11,12 @@ import numpy as np
 from jaxstat.backend import Array, every, join, take
 from jaxstat.data.kept import UNSEALED
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
-from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.memory import block_elements, floor_power, refuse_oversized
 from jaxstat.engine.problem import Problem, recentre
 from jaxstat.families.base import RowFamily
 from jaxstat.results.base import HOST, TRACED
 from jaxstat.results.members import FitMembers
-from jaxstat.results.rows import Block, Fitted, at_estimate, over_rows
+from jaxstat.results.rows import TAKE_FEWER, Block, Fitted, at_estimate, over_rows
 
 _MOST_EXTRAPOLATION = 100.0
 """In spreads of the columns: an origin this far from the data costs raw coefficients two digits of a prediction."""
@@ -117,6 +118,8 @@ class FitPasses(FitMembers):
         """`_by_parts`, for a function with a value of `shape` in each row. Groups' rows keep the input's order."""
         groups = self._static.groups
         if groups is None:
+            count = self._solution.status.size * self._held_data.X.shape[-2] * math.prod(shape)
+            refuse_oversized(8 * count, f"the {count:,} numbers that were asked for", TAKE_FEWER)
             return self._by_parts(function)
         values = np.full((len(groups.codes), *shape), np.nan, self._static.settings.dtype)
         for i, member in enumerate(self._checked()):

@@ -9,12 +9,14 @@ import numpy as np
 
 from jaxstat.backend import Array, every, namespace
 from jaxstat.engine.blocks import run_blocks, spans
-from jaxstat.engine.memory import block_elements, floor_power
+from jaxstat.engine.memory import block_elements, floor_power, refuse_oversized
 from jaxstat.engine.predictor import product
 from jaxstat.engine.problem import Problem, Rows, Settings, Solution, clean_rows, design_row_sizes
 from jaxstat.errors import Status
 from jaxstat.families import GLMFamily, RowFamily
 from jaxstat.families.distributions import Mean
+
+TAKE_FEWER = "Take some members at a time: fit[a:b]"
 
 
 class Block(NamedTuple):
@@ -88,6 +90,11 @@ def over_rows(
         parts = run_blocks(lambda at: reduce(apply(problem.rows(at), solution, values)), blocks, "evaluating")
         return np.sum(parts, axis=0) if total else np.concatenate(parts, axis=-1)
 
+    if not total:
+        refuse_oversized(
+            len(solution.coef) * n * dtype.itemsize, f"{n:,} rows of {len(solution.coef):,} members", TAKE_FEWER
+        )
+
     def some_members(at: slice) -> Array:
         return reduce(apply(take_members(problem, at), *jax.tree.map(lambda field: field[at], (solution, values))))
 
@@ -144,7 +151,7 @@ def at_estimate(problem: Problem, solution: Solution, settings: Settings, with_z
     if solution.gaps is not None and settings.family.can_separate:
         movement = product(X, solution.gaps.direction, solution.shift, settings.intercept)
         eta = xp.where(movement > 0.5, xp.inf, xp.where(movement < -0.5, -xp.inf, eta))
-    return Fitted(problem._replace(X=X), rows, family, used, xp.where(used, eta, family.harmless_eta))
+    return Fitted(problem._replace(X=X), rows, family, used, xp.where(used, family.clipped(eta), family.harmless_eta))
 
 
 def one_member_axis(data: Problem, lead: tuple[int, ...]) -> Problem:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstat.backend import Array, as_host, every, join, namespace
+from jaxstat.backend import Array, as_host, call_jitted, every, join, namespace
 from jaxstat.engine.blocks import run_blocks
 from jaxstat.engine.designs import to_columns
 from jaxstat.engine.implicit import solution_tangent
@@ -67,7 +67,7 @@ def row_influence(fit: FitPasses) -> Array:
         values = steps[1].mT @ scores.whitened if steps[1:] else scores.whitened
         if settings.firth:
             with as_host(settings.dtype) if xp is np else nullcontext():
-                values = recentre(xp.asarray(_by_implicit_rule(settings, data, solution)), back).mT
+                values = recentre(xp.asarray(call_jitted(_by_implicit_rule, settings, data, solution)), back).mT
         if xp is np and every(complete) and not lost.any():
             return values
         return withhold(values, ~complete[..., None, :] | lost)
@@ -80,7 +80,6 @@ def is_well_conditioned(root: np.ndarray) -> bool:
     return every(np.vecdot(root, root) <= 1e3 * root.diagonal(0, -2, -1) ** 2)
 
 
-@partial(jax.jit, static_argnums=0)
 def _by_implicit_rule(settings: Settings, data: Problem, solution: Solution) -> Array:
     """Firth's penalty depends on the frequencies too, so a row's score is not the whole of its effect."""
     if solution.coef.ndim > 1:

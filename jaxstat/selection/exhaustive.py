@@ -8,7 +8,7 @@ from itertools import chain, combinations, islice
 import numpy as np
 
 from jaxstat.backend import join
-from jaxstat.engine.blocks import PROGRESS_DELAY, run_blocks
+from jaxstat.engine.blocks import PROGRESS_DELAY, progress_bar, run_blocks
 from jaxstat.engine.memory import block_elements
 from jaxstat.errors import DataError
 from jaxstat.selection.leaders import Leaders
@@ -96,9 +96,7 @@ def _branch_and_bound(tree: Tree, max_seconds: float) -> None:
                 if total * pace > doubt * max_seconds:
                     _refuse_if_long(total * pace, total, max_seconds)
                 if bar is None:
-                    from tqdm import tqdm
-
-                    bar = context.enter_context(tqdm(desc="searching", unit="model", unit_scale=True, leave=False))
+                    bar = context.enter_context(progress_bar(desc="searching", unit="model", unit_scale=True))
                 bar.total = total
             if bar is not None:
                 bar.total = max(bar.total, tree.visited)
