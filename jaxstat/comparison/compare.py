@@ -48,20 +48,25 @@ def compare(small: Any, big: Any) -> Any:
 
 def nested_test(big: Any, stat: Array, df: Array) -> Test:
     """From F or chi-squared statistics, as the larger fit calls for."""
-    xp, estimated = namespace(stat, df), isinstance(big, Fit) and big._static.settings.family.has_dispersion
-    missing = xp.isnan(stat) | (df < 1)
+    xp, missing = namespace(stat, df), namespace(stat).isnan(stat) | (df < 1)
+    has_dispersion = isinstance(big, Fit) and big._static.settings.family.has_dispersion
+    if has_dispersion and not big._static.settings.quantile:
+        missing = missing | big._is_exact
     stat, terms = xp.maximum(xp.where(missing, 1, stat), 0), xp.maximum(df, 1)
-    pvalue = f_tail(stat, terms, big._scale[1]) if estimated else f_tail(stat / terms, terms, np.inf)
-    return Test(withhold(stat, missing)[()], (df, big.df_resid) if estimated else df, withhold(pvalue, missing)[()])
+    if big.n_clusters is not None:
+        pvalue, df = f_tail(stat, terms, big._estimate.df), (df, big.n_clusters - 1)
+    elif has_dispersion:
+        pvalue, df = f_tail(stat, terms, big._scale[1]), (df, big.df_resid)
+    else:
+        pvalue = f_tail(stat / terms, terms, np.inf)
+    return Test(withhold(stat, missing)[()], df, withhold(pvalue, missing)[()])
 
 
 def scaled_gain(big: Fit, gain: Array, df: Array) -> Array:
     """The statistic from a fall in deviance."""
     if not big._static.settings.family.has_dispersion:
         return gain
-    stat = gain / namespace(gain, df).maximum(df, 1) / big._scale[0]
-    # In an exact fit, a gain at the level of rounding is one noise over another.
-    return withhold(stat, big._is_exact & ((gain <= 64 * big._rounding) | (big.df_resid <= 0)))
+    return gain / namespace(gain, df).maximum(df, 1) / big._scale[0]
 
 
 def loss_of(fit: Any) -> Array:

@@ -16,7 +16,7 @@ class Spans:
         """Hypotheses are about the linear predictor less `offset`."""
         settings, solution, data = fit._static.settings, fit._solution, fit._data
         at = at_estimate(data, solution, settings)
-        self.fit, self.sound = fit, solution.root.any() and not fit._meat[1]
+        self.fit, self.sound = fit, solution.root.any() and not fit._meat.undefined
         if self.sound:
             used = at.used & np.isfinite(at.eta)
             root = fit._covariance_root[: len(fit.names)]
@@ -35,7 +35,7 @@ class Spans:
             # Some of the directions lie in separated rows alone.
             return np.nan
         directions = np.linalg.svd(whole - part @ (part.T @ whole))[0][:, :df].T
-        estimate = Estimate(directions @ self.estimate, directions, self.fit._estimate.df, meat=self.fit._meat[0])
+        estimate = self.fit._sandwiched(Estimate(directions @ self.estimate, directions, self.fit._estimate.df))
         return float(estimate.test(0, "two-sided").stat)
 
 

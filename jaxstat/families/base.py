@@ -57,8 +57,15 @@ class RowFamily(ABC):
         """With its parameters bound. Each argument holds them along its last axis, or is None."""
         vectors = [values for values in (fixed, extra) if values is not None]
         parameters = tuple(values[..., i, None] for values in vectors for i in range(values.shape[-1]))
-        if not parameters:
-            return self
+        return self._with(parameters) if parameters else self
+
+    def moved(self, changes: Array) -> Self:
+        """With a change in each extra, which may differ between rows."""
+        fixed = len(self.parameters) - len(self.extra)
+        extras = (value + change for value, change in zip(self.parameters[fixed:], changes, strict=True))
+        return self._with((*self.parameters[:fixed], *extras))
+
+    def _with(self, parameters: tuple[Array, ...]) -> Self:
         bound = object.__new__(type(self))
         bound.__dict__.update(self.__dict__, parameters=parameters)
         return bound

@@ -82,6 +82,11 @@ def _orthogonalised(root: Array, excused: Array) -> tuple[Array, Array, Array]:
     return factor, (relations / xp.where(kept, length, 1)[..., None]).mT, lost
 
 
+def _either(first: Array, second: Array) -> Array:
+    """Of two masks, each of which may be None."""
+    return second if first is None else first if second is None else first | second
+
+
 class Estimate(NamedTuple):
     """All numbers here are finite. The masks, None where nothing is missing, say which ones mean nothing."""
 
@@ -97,34 +102,60 @@ class Estimate(NamedTuple):
     meat: Array = None
     span: Array = None
     """The dimension that Scheffé's limits cover, if this is derived from a larger estimate."""
+    noise: Array = None
+    """With a `meat`: along each of its axes, the variance that rounding alone could give."""
+    exact: Array = None
+    """The members that fit their data exactly. Their errors are rounding, and support no test or limit."""
 
     def coef(self) -> Array:
         return withhold(self.value, self.no_value, np.nan if self.fill is None else self.fill)
 
     def se(self) -> Array:
-        return withhold(self._error(), self.no_error)
+        missing = self.lacks_error()
+        return withhold(self._error(missing), missing)
 
     def cov(self) -> Array:
-        missing = None if self.no_error is None else self.no_error[..., None] | self.no_error[..., None, :]
-        return withhold(self.finite_cov(), missing)
+        missing = self.lacks_error()
+        return withhold(self.finite_cov(), None if missing is None else missing[..., None] | missing[..., None, :])
 
     def finite_cov(self) -> Array:
         return self._weighted_root() @ self.root.mT
 
+    def vanishes(self) -> Array:
+        """The entries whose sandwich variance is zero but for rounding, as with one cluster in each arm."""
+        if self.noise is None:
+            return None
+        return namespace(self.root, self.noise).vecdot(self._weighted_root(), self.root) < matvec(
+            self.root**2, self.noise
+        )
+
+    def lacks_error(self) -> Array:
+        return _either(self.no_error, self.vanishes())
+
+    def lacks_test(self) -> Array:
+        """The entries that have no test and no limits; None if it is known that there are none."""
+        exact = (
+            None if self.exact is None else namespace(self.exact).broadcast_to(self.exact[..., None], self.value.shape)
+        )
+        return _either(self.lacks_error(), exact)
+
     def lacks_any(self) -> Array:
-        return False if self.no_error is None else self.no_error.any(-1)
+        missing = self.lacks_test()
+        return False if missing is None else missing.any(-1)
 
     def stat(self) -> Array:
-        return withhold(self.value / self._error(), self.no_error)
+        missing = self.lacks_test()
+        return withhold(self.value / self._error(missing), missing)
 
     def pvalue(self) -> Array:
-        return withhold(f_tail((self.value / self._error()) ** 2, 1, self._denominator()[..., None]), self.no_error)
+        missing = self.lacks_test()
+        return withhold(f_tail((self.value / self._error(missing)) ** 2, 1, self._denominator()[..., None]), missing)
 
     def limits(self, level: float, method: str) -> Array:
-        xp = namespace(self.value, level)
-        half = self.multiple(level, method, self._count(), self.dimension())[..., None] * self._error()
-        missing = None if self.no_error is None else self.no_error[..., None]
-        return withhold(xp.stack([self.value - half, self.value + half], axis=-1), missing)
+        xp, missing = namespace(self.value, level), self.lacks_test()
+        half = self.multiple(level, method, self._count(), self.dimension())[..., None] * self._error(missing)
+        limits = xp.stack([self.value - half, self.value + half], axis=-1)
+        return withhold(limits, None if missing is None else missing[..., None])
 
     def multiple(self, level: float, method: str, count: Array, dimension: Array) -> Array:
         """Limits' half-width in standard errors: for one, for `count` of them, or for all in `dimension` directions."""
@@ -146,11 +177,13 @@ class Estimate(NamedTuple):
             return None if mask is None else ((rows != 0) & mask[..., None, :]).any(-1)
 
         value, no_value, no_error = matvec(rows, self.value), involves(self.no_value), involves(self.no_error)
-        return Estimate(value, rows @ self.root, self.df, no_value, None, no_error, self.meat, self.dimension())
+        return self._replace(
+            value=value, root=rows @ self.root, no_value=no_value, fill=None, no_error=no_error, span=self.dimension()
+        )
 
     def at(self, value: Array, lost: Array) -> "Estimate":
         """A function's linear approximation, moved to the function's own value; missing also where `lost`."""
-        no_value, no_error = (lost if mask is None else mask | lost for mask in (self.no_value, self.no_error))
+        no_value, no_error = _either(self.no_value, lost), _either(self.no_error, lost)
         return self._replace(value=value, no_value=no_value, fill=None, no_error=no_error)
 
     def test(self, value: Array, alternative: str) -> Test:
@@ -181,8 +214,9 @@ class Estimate(NamedTuple):
     def _weighted_root(self) -> Array:
         return self.root if self.meat is None else self.root @ self.meat
 
-    def _error(self) -> Array:
+    def _error(self, missing: Array) -> Array:
+        """Harmless where it is `missing`."""
         xp = namespace(self.root)
         variance = xp.vecdot(self._weighted_root(), self.root)
         variance = variance if self.meat is None else xp.maximum(variance, 0)
-        return xp.sqrt(variance if self.no_error is None else xp.where(self.no_error, 1, variance))
+        return xp.sqrt(variance if missing is None else xp.where(missing, 1, variance))

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, every, is_traced, namespace
-from jaxstat.engine.products import weighted_products
+from jaxstat.engine.products import matvec, weighted_products
 
 SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
+_CANCELLATION_ROUNDOFFS = 64
+_CONVERGENCE_MARGIN = 16
 
 
 class Scores(NamedTuple):
@@ -28,6 +30,8 @@ class Tally(NamedTuple):
     products: Array
     """Of the scores; with clusters, the scores' sums in each."""
     nobs: Array
+    score: Array
+    """The scores' total, which is zero at an exact maximum."""
     exact: Array = None
     """The rows of leverage 1, which are fitted whatever their variance, so that the data say nothing of it."""
     rows: Array = None
@@ -35,26 +39,39 @@ class Tally(NamedTuple):
     """In each cluster: the rows in use, and the clusters that they stand for."""
 
 
+class Meat(NamedTuple):
+    """The middle of a sandwich, for each member."""
+
+    matrix: Array
+    undefined: Array
+    noise: Array
+    """Along each of the matrix's axes, the variance that rounding alone could give."""
+    clusters: Array = None
+    """How many have rows in use."""
+
+
 def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int | None = None) -> Tally:
     """`count` is the number of clusters, if these rows may lack the last."""
     whitened, freq, leverage = scores
     xp, nobs, exact = namespace(whitened, freq), freq.sum(-1), None
+    score = matvec(whitened, freq)
     if cluster is not None:
         copies, used = 1 if copies is None else xp.where(copies > 0, copies, 1), (freq > 0).astype(whitened.dtype)
         share, sizes = freq / xp.sqrt(copies), xp.stack([used, used * copies], -2)
         whitened = whitened if xp is np and every(share == 1) else whitened * share[..., None, :]
         sums, sizes = (_cluster_sums(values, cluster, count) for values in (whitened, sizes))
-        return Tally(sums, nobs, None, sizes[..., 0, :], sizes[..., 1, :])
+        return Tally(sums, nobs, score, None, sizes[..., 0, :], sizes[..., 1, :])
     if kind in ("HC2", "HC3"):
         is_exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
         exact = (is_exact & (freq > 0)).sum(-1)
         freq = freq / xp.where(is_exact, 1, 1 - leverage) ** (1 if kind == "HC2" else 2)
-    return Tally(weighted_products(whitened, freq), nobs, exact)
+    return Tally(weighted_products(whitened, freq), nobs, score, exact)
 
 
-def meat(kind: str, total: Tally, rank: Array) -> tuple[Array, Array]:
-    """The `(..., r, r)` matrix, and the members for which it is undefined."""
-    matrix, nobs, exact, rows, repeats = total
+def meat(kind: str, total: Tally, rank: Array, is_stationary: bool = True) -> Meat:
+    """The scores sum to zero if the fit `is_stationary`. The noise leaves out the rounding of the scores themselves."""
+    matrix, nobs, score, exact, rows, repeats = total
+    clusters = None
     xp, factor = namespace(matrix, nobs), 1
     if rows is not None:
         clusters = (repeats / xp.maximum(rows, 1)).sum(-1)
@@ -65,7 +82,12 @@ def meat(kind: str, total: Tally, rank: Array) -> tuple[Array, Array]:
     if kind == "HC1":
         undefined = undefined | (nobs <= rank)
         factor = factor * (nobs - (rows is not None)) / xp.where(undefined, 1, nobs - rank)
-    return matrix * xp.asarray(factor, matrix.dtype)[..., None, None], undefined
+    matrix = matrix * xp.asarray(factor, matrix.dtype)[..., None, None]
+    # What is left of the total score shows how far short of the maximum the solver stopped.
+    unconverged = _CONVERGENCE_MARGIN * xp.vecdot(score, score) if is_stationary else 0 * nobs
+    cancellation = _CANCELLATION_ROUNDOFFS * float(np.finfo(matrix.dtype).eps) * xp.diagonal(matrix, 0, -2, -1)
+    noise = cancellation + unconverged[..., None]
+    return Meat(matrix, undefined, noise.astype(matrix.dtype), clusters)
 
 
 def _cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:

@@ -95,20 +95,6 @@ class FitRows(FitTotals):
         return undefined | self._per_row(self._is_exact) if self._static.settings.family.has_dispersion else undefined
 
     @derived
-    def _rounding(self) -> Array:
-        """The Pearson statistic that rounding of the data alone could give."""
-        solution, family, size = self._solution, self._static.settings.family, self._solution.nobs
-        if family.name == "gaussian":
-            origin = ((solution.coef * solution.shift) ** 2).sum(-1) * family.is_least_squares
-            size = self._total(lambda at, origin: at.rows.weight * (at.rows.y**2 + origin), origin, with_design=False)
-        return (16 * float(np.finfo(size.dtype).eps)) ** 2 * size
-
-    @derived
-    def _is_exact(self) -> Array:
-        exact, spent = self._solution.pearson <= self._rounding, self._scale[2]
-        return exact if spent is None else exact | spent
-
-    @derived
     def cooks_distance(self) -> Array:
         """R's. NaN in a row of leverage 1."""
         left, pearson, undefined = self._unexplained("pearson")

@@ -7,20 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, namespace
+from jaxstat.backend import Array, every, namespace
 from jaxstat.engine.gaps import missing_coefficients, missing_combinations
 from jaxstat.engine.problem import Problem, joint_root, recentre
-from jaxstat.engine.products import matvec
+from jaxstat.engine.products import matvec, vecmat
 from jaxstat.engine.profile import profile_coefficients
 from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import Tally, meat, tally
+from jaxstat.inference.sandwich import Meat, Tally, meat, tally
 from jaxstat.results.base import HOST, TRACED, computed, derived
 from jaxstat.results.passes import FitPasses
 from jaxstat.results.rows import one_member_axis
 from jaxstat.results.scores import is_well_conditioned, row_influence, row_scores
+
+_LINEAR_ROUNDOFFS, _ITERATED_ROUNDOFFS = 16, 1024
+"""A residual within this many roundoffs of its response counts as zero."""
 
 
 class FitEstimates(FitPasses):
@@ -48,6 +51,46 @@ class FitEstimates(FitPasses):
             return solution.pearson / df, df, None
         df = xp.where(spent, 1, df)
         return xp.where(spent, 1, solution.pearson / df), df, spent
+
+    @derived
+    def _rounding(self) -> Array:
+        """The Pearson statistic that rounding alone could give; zero where the fit's own is plainly more."""
+        solution, family = self._solution, self._static.settings.family
+        if not family.has_dispersion or self._is_plainly_inexact:
+            return 0 * solution.nobs
+        eps = float(np.finfo(solution.nobs.dtype).eps)
+        if not family.is_least_squares:
+            # The mean's square over its variance, which an inverse link and an iteration each blur further.
+            size = self._total(lambda at: at.rows.weight * at.family.pearson_residual(at.eta, 0 * at.rows.y) ** 2)
+            return (_ITERATED_ROUNDOFFS * eps) ** 2 * size
+        origin = ((solution.coef * solution.shift) ** 2).sum(-1)
+        size = self._total(lambda at, origin: at.rows.weight * (at.rows.y**2 + origin), origin, with_design=False)
+        return (_LINEAR_ROUNDOFFS * eps) ** 2 * size
+
+    @property
+    def _is_plainly_inexact(self) -> bool:
+        """Of every member, by its solution alone: its fitted values' size is about that of its t statistics."""
+        solution, family = self._solution, self._static.settings.family
+        if self._place != HOST or (family.has_units and self._held_data.offset is not None):
+            return False
+        root = solution.root if solution.root.ndim != 3 or solution.root.strides[0] else solution.root[:1]
+        variance = np.vecdot(root, root)
+        squares = solution.coef**2 + (not family.has_units)
+        squares[..., 0] += ((solution.coef * solution.shift) ** 2).sum(-1)
+        size = (squares / np.where(variance > 0, variance, np.inf)).sum(-1)
+        is_clear = solution.pearson > float(np.finfo(size.dtype).eps) ** 0.75 * size
+        return every((is_clear & (size > 0)) | (solution.status >= Status.NOT_CONVERGED.value))
+
+    @derived
+    def _is_exact(self) -> Array:
+        """Of a family with a dispersion: the members that have no residual variation beyond rounding."""
+        exact, spent = self._solution.pearson <= self._rounding, self._scale[2]
+        return exact if spent is None else exact | spent
+
+    def _for_tests(self, estimate: Estimate) -> Estimate:
+        if not self._static.settings.family.has_dispersion or (self._place == HOST and not self._is_exact.any()):
+            return estimate
+        return estimate._replace(exact=self._is_exact)
 
     @property
     def _covariance_root(self) -> Array:
@@ -92,10 +135,18 @@ class FitEstimates(FitPasses):
             value, reduce(root), lambda: missing_coefficients(solution, model.pinned, model.settings.intercept)
         )
 
+    @property
+    def _root_with_extras(self) -> Array:
+        """For a mean that the extras move. The expected information is of the coefficients alone."""
+        solution = self._solution
+        if solution.expected_root is None or not self._static.settings.family.is_custom:
+            return self._covariance_root
+        return joint_root(solution._replace(root=solution.expected_root))
+
     def _combine(self, rows: Array) -> Estimate:
         """`rows` may go on to the extras. Centring it first keeps its digits where the columns' means are large."""
-        model, solution, root = self._static, self._solution, self._covariance_root
-        p = solution.coef.shape[-1]
+        model, solution, p = self._static, self._solution, self._solution.coef.shape[-1]
+        root = self._root_with_extras if rows.shape[-1] > p else self._covariance_root
         centred = rows[..., :p] - rows[..., :1] * solution.shift[..., None, :]
         combined = centred @ root[..., :p, :]
         if rows.shape[-1] == root.shape[-2] > p:
@@ -107,8 +158,8 @@ class FitEstimates(FitPasses):
         return self._sandwiched(estimate)._replace(span=self.rank)
 
     @derived
-    def _meat(self) -> tuple[Array, Array]:
-        def of_part(fit: FitEstimates) -> tuple[Array, Array]:
+    def _meat(self) -> Meat:
+        def of_part(fit: FitEstimates) -> Meat:
             data, kind, root = fit._data, str(fit._static.sandwich), fit._covariance_root
             count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
             # Sums are cheaper to whiten than rows. Those of products then lose twice the digits.
@@ -122,10 +173,17 @@ class FitEstimates(FitPasses):
             total = fit._sum_over_rows(of_rows, 2 * (count or 0))
             if later:
                 half = root.mT @ total.products
-                total = total._replace(products=half @ root if count is None else half)
-            return meat(kind, total, fit.rank)
+                total = total._replace(products=half @ root if count is None else half, score=vecmat(total.score, root))
+            is_penalised = fit._static.settings.firth or data.ridge is not None
+            return meat(kind, total, fit.rank, not is_penalised)
 
-        return self._by_parts(of_part, self._held_data.cluster is None)
+        found = self._by_parts(of_part, self._held_data.cluster is None)
+        xp, eps = namespace(found.noise), float(np.finfo(found.noise.dtype).eps)
+        if not self._static.settings.family.has_dispersion:
+            return found._replace(noise=found.noise + eps)
+        # An exact fit's errors are rounding by any method, and stay as they are.
+        noise = found.noise + (eps * self._scale[0] + self._rounding / self._scale[1])[..., None]
+        return found._replace(noise=xp.where(self._is_exact[..., None], 0, noise))
 
     @computed
     def influence(self) -> Array:
@@ -143,8 +201,9 @@ class FitEstimates(FitPasses):
             critical = one * xp.sqrt(f_critical(1 - level, 1, np.inf if estimate.df is None else estimate.df)).astype(
                 one.dtype
             )
+            has_test = xp.isfinite(fit.stat)
             endless = fit.coef[..., None] == sides
-            wanted = xp.isfinite(fit.se)[..., None] | (xp.isinf(fit.coef)[..., None] & ~endless)
+            wanted = has_test[..., None] | (xp.isinf(fit.coef)[..., None] & ~endless)
             flat = jax.tree.map(
                 lambda a: a.reshape(-1, *a.shape[len(lead) :]), (fit._solution, critical, dispersion, wanted)
             )

@@ -17,7 +17,7 @@ from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import Scores, meat, tally
+from jaxstat.inference.sandwich import Meat, Scores, meat, tally
 from jaxstat.results.base import TRACED, computed, derived
 from jaxstat.results.model import ModelFit
 
@@ -151,9 +151,11 @@ class MLEFit(ModelFit):
         return jax.tree.map(lambda field: field[..., :n], self._for_each(_scores))
 
     @derived
-    def _meat(self) -> tuple[Array, Array]:
-        sample, kind = self._data, str(self._static.sandwich)
-        return meat(kind, tally(kind, self._row_scores()[0], sample.cluster, sample.copies), self.rank)
+    def _meat(self) -> Meat:
+        sample, kind, scores = self._data, str(self._static.sandwich), self._row_scores()[0]
+        found = meat(kind, tally(kind, scores, sample.cluster, sample.copies), self.rank)
+        squares = (scores.whitened**2 * scores.freq[..., None, :]).sum((-2, -1))
+        return found._replace(noise=found.noise + float(np.finfo(squares.dtype).eps) * squares[..., None])
 
     @computed
     def influence(self) -> Array:

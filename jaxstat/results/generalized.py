@@ -76,15 +76,13 @@ class GLMFit(Fit):
         change = numbers_by_label(change, self.names, "change", fill=1)
         if change.shape not in ((), (len(self.names),)):
             raise DataError(f"change has shape {change.shape}, but must be one number or one for each coefficient")
-        estimate = self._estimate
-        xp = namespace(estimate.value, change)
-        safe = estimate._replace(value=estimate.value * change, root=estimate.root * change[..., None], no_error=None)
-        if estimate.no_error is not None:
-            safe = safe._replace(root=xp.where(estimate.no_error[..., None], 1, safe.root))
+        estimate = self._for_tests(self._estimate)
+        xp, missing = namespace(estimate.value, change), estimate.lacks_test()
+        root = estimate.root * change[..., None]
+        root = root if missing is None else xp.where(missing[..., None], 1, root)
+        safe = estimate._replace(value=estimate.value * change, root=root, no_error=None, noise=None, exact=None)
         ratio = withhold(xp.exp(safe.value), estimate.no_value, xp.exp(self.coef * change))
-        limits = withhold(
-            xp.exp(safe.limits(level, "wald")), None if estimate.no_error is None else estimate.no_error[..., None]
-        )
+        limits = withhold(xp.exp(safe.limits(level, "wald")), None if missing is None else missing[..., None])
         return xp.concatenate([ratio[..., None], limits], axis=-1)
 
     @computed

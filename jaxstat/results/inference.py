@@ -46,6 +46,10 @@ class Inference(Result):
     def _member_labels(self) -> tuple | None:
         return None
 
+    def _for_tests(self, estimate: Estimate) -> Estimate:
+        """Marked if the fit is exact. To know that may take a pass over the rows, which errors alone do not need."""
+        return estimate
+
     def _combine(self, rows: Array) -> Estimate:
         """The estimate of `rows @ coef`."""
         return self._estimate.combine(rows)
@@ -77,18 +81,18 @@ class Inference(Result):
 
     @derived
     def stat(self) -> Array:
-        """t where a dispersion is estimated, else z."""
-        return self._marginal.stat()
+        """t where a dispersion is estimated or there are clusters, else z."""
+        return self._for_tests(self._marginal).stat()
 
     @derived
     def pvalue(self) -> Array:
         """Two-sided, that each entry is zero."""
-        return self._marginal.pvalue()
+        return self._for_tests(self._marginal).pvalue()
 
     @computed
     def confint(self, level: float = 0.95, method: str = "wald") -> Array:
         """Limits, `(p, 2)`: `"wald"`, `"bonferroni"` or `"scheffe"`, and on a fit `"profile"`."""
-        return self._profile(level) if method == "profile" else self._marginal.limits(level, method)
+        return self._profile(level) if method == "profile" else self._for_tests(self._marginal).limits(level, method)
 
     def _profile(self, level: float) -> Array:
         raise DataError("method='profile' needs a likelihood, so it is for a fit's own coefficients")
@@ -97,7 +101,7 @@ class Inference(Result):
     def test(self, hypothesis: Any = None, value: Any = None, alternative: str = "two-sided") -> Test:
         """The Wald test of `"a = 0, b = 2*c"`, or of `L @ coef = value`; by default, that every entry is `value`.
 
-        Its statistic is F where a dispersion is estimated, else chi-squared. One row may have the `alternative`
+        Its statistic is F where `stat` is t, else chi-squared. One row may have the `alternative`
         `"greater"` or `"less"`: that its left side exceeds, or falls short of, its right.
         """
         if isinstance(hypothesis, str) and isinstance(value, str):
@@ -111,7 +115,7 @@ class Inference(Result):
             value = self._hypothesised(value, rows, titles)
             if value.shape[-1:] not in ((), (len(rows),)):
                 raise DataError(f"value has shape {value.shape}, but the hypothesis has {len(rows)} rows")
-        return self._combine(rows).test(-constant if value is None else value, alternative)
+        return self._for_tests(self._combine(rows)).test(-constant if value is None else value, alternative)
 
     def _hypothesised(self, value: Any, rows: Array, titles: list[str]) -> Array:
         """Its labels are the rows' titles, or the coefficients' names if each row picks one coefficient."""
@@ -164,7 +168,8 @@ class Inference(Result):
     def region(self, names: Any = None, level: float = 0.95) -> Region:
         """The joint confidence ellipsoid of some coefficients, by name or position; by default, of all."""
         chosen = self._positions(names)
-        estimate = self._combine(np.eye(len(self.names), dtype=self._estimate.value.dtype)[chosen])
+        rows = np.eye(len(self.names), dtype=self._estimate.value.dtype)[chosen]
+        estimate = self._for_tests(self._combine(rows))
         radius = estimate.multiple(level, "scheffe", 1, len(chosen))
         titles = [self.names[i] for i in chosen]
         return Region.of(titles, estimate.value, estimate.meat, radius, estimate.lacks_any(), estimate.root)
@@ -199,7 +204,7 @@ class Inference(Result):
         return rows, np.zeros(len(rows), dtype), list(map(str, titles))
 
     def _derive(self, title: str, names: list[str], estimate: Estimate) -> "Estimates":
-        return Estimates(Heading(title, tuple(names), self._member_labels), estimate)
+        return Estimates(Heading(title, tuple(names), self._member_labels), self._for_tests(estimate))
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """The coefficient table, by `term`; for a batch by `(member, term)`, with a fit's `status`."""

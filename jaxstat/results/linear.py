@@ -66,16 +66,16 @@ class LinearFit(Fit):
     @derived
     def f_test(self) -> Test:
         """The test that every coefficient but the constant is zero."""
-        variance, df, spent = self._scale
-        xp = namespace(variance)
+        variance, df, _ = self._scale
+        xp, shown_df = namespace(variance), self.df_resid
         terms = self.rank - self._has_constant
-        missing = self._variation[1] | (terms == 0) | (False if spent is None else spent)
+        missing = self._variation[1] | (terms == 0) | self._is_exact
         df1 = xp.maximum(terms, 1).astype(variance.dtype)
         stat = self._explained / df1 / xp.where(missing, 1, variance)
         if self._static.sandwich is not None:
-            stat = self._robust_f(df1)
-            missing = missing | xp.isnan(stat)
-        return Test(withhold(stat, missing)[()], (terms, self.df_resid), withhold(f_tail(stat, df1, df), missing)[()])
+            stat, df = self._robust_f(df1), self._estimate.df
+            missing, shown_df = missing | xp.isnan(stat), shown_df if self.n_clusters is None else self.n_clusters - 1
+        return Test(withhold(stat, missing)[()], (terms, shown_df), withhold(f_tail(stat, df1, df), missing)[()])
 
     @derived
     def condition_number(self) -> Array:
@@ -89,7 +89,7 @@ class LinearFit(Fit):
 
     def _robust_f(self, df1: Array) -> Array:
         """The Wald form on the sandwich covariance, in coordinates where the design is orthonormal."""
-        settings, solution, (matrix, undefined) = self._static.settings, self._solution, self._meat
+        settings, solution, (matrix, undefined, noise, _) = self._static.settings, self._solution, self._meat
         xp, p = namespace(matrix), solution.coef.shape[-1]
 
         def moments(fit: LinearFit) -> tuple[Array, Array]:
@@ -110,7 +110,8 @@ class LinearFit(Fit):
         )
         size = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1).mean(-1))[..., None, None]
         filled = others @ matrix @ others + size**2 * (xp.eye(p, dtype=matrix.dtype) - others)
-        joint = Estimate(matvec(others, fitted), xp.eye(p, dtype=matrix.dtype) + 0 * matrix, None, meat=filled)
+        axes = xp.eye(p, dtype=matrix.dtype) + 0 * matrix
+        joint = Estimate(matvec(others, fitted), axes, None, meat=filled, noise=noise)
         return xp.where(undefined, xp.nan, joint.test(0, "two-sided").stat / df1)
 
     @derived
@@ -143,6 +144,4 @@ class LinearFit(Fit):
             f"adjusted {number(self.adj_r2, 4)}{about}",
             f"F = {number(test.stat)} on ({count(test.df[0])}, {count(test.df[1])}) degrees of freedom, "
             f"p = {number(test.pvalue, 3)}",
-            *["The fit is exact, so its errors and tests reflect rounding alone"]
-            * bool(self._is_exact and self.df_resid > 0),
         ]

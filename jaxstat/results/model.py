@@ -11,6 +11,7 @@ from jaxstat.data.inputs import check_alignment
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.estimate import Estimate, check_level
+from jaxstat.inference.sandwich import Meat
 from jaxstat.results.base import HOST, TRACED, WithData, derived
 from jaxstat.results.inference import Inference
 from jaxstat.results.tables import count, number, status_counts
@@ -103,7 +104,7 @@ class ModelFit(Inference, WithData):
         return None if self._place == HOST and not np.count_nonzero(failed) else failed
 
     @derived
-    def _meat(self) -> tuple[Array, Array]:
+    def _meat(self) -> Meat:
         raise NotImplementedError
 
     @derived
@@ -124,11 +125,25 @@ class ModelFit(Inference, WithData):
     def _sandwiched(self, estimate: Estimate) -> Estimate:
         if self._static.sandwich is None:
             return estimate
-        matrix, undefined = self._meat
-        no_error = namespace(undefined).broadcast_to(undefined[..., None], estimate.value.shape)
-        return estimate._replace(
-            meat=matrix, no_error=no_error if estimate.no_error is None else estimate.no_error | no_error
-        )
+        matrix, undefined, noise, clusters = self._meat
+        xp = namespace(undefined)
+        no_error = xp.broadcast_to(undefined[..., None], estimate.value.shape)
+        no_error = no_error if estimate.no_error is None else estimate.no_error | no_error
+        df = estimate.df if clusters is None else xp.where(undefined, 1, clusters - 1).astype(matrix.dtype)
+        return estimate._replace(meat=matrix, noise=noise, no_error=no_error, df=df)
+
+    @derived
+    def n_clusters(self) -> Array:
+        """The clusters that have rows in use; None without `cluster=`. Tests have one fewer degrees of freedom."""
+        clusters = self._meat.clusters if self._static.sandwich else None
+        return None if clusters is None else _whole(clusters)
+
+    def _sandwich_note(self) -> str:
+        kind = self._static.sandwich
+        if self.n_clusters is None:
+            return f"Sandwich errors ({kind})"
+        clusters, df = _range_of(self.n_clusters), _range_of(np.maximum(self.n_clusters - 1, 0))
+        return f"Sandwich errors ({kind}, clustered): {clusters} clusters, and tests on {df} degrees of freedom"
 
     def _check_profile(self, level: float) -> None:
         check_level(level)
@@ -161,11 +176,9 @@ class ModelFit(Inference, WithData):
     def _notes(self) -> list[str]:
         rows = int(self.n_missing.sum())
         dropped = f"; {rows:,} {'row' if rows == 1 else 'rows'} dropped for missing values" if rows else ""
-        clustered = ", clustered" if self._static.sandwich and self._held_data.cluster is not None else ""
-        errors = [] if self._static.sandwich is None else [f"Sandwich errors ({self._static.sandwich}{clustered})"]
+        errors = [] if self._static.sandwich is None else [self._sandwich_note()]
         if self._solution.status.ndim:
-            least, most = (count(extreme(self.nobs) if self.nobs.size else 0) for extreme in (np.min, np.max))
-            each = f"{least if least == most else f'{least} to {most}'} observations each{dropped}"
+            each = f"{_range_of(self.nobs)} observations each{dropped}"
             return [f"{self.status.size:,} members: {status_counts(self.status)}", each, *errors]
         notes = [
             f"{count(self.nobs)} observations, {count(self.df_resid)} residual degrees of freedom{dropped}",
@@ -185,6 +198,11 @@ class ModelFit(Inference, WithData):
     @property
     def _data(self) -> Any:
         return self._at_hand(self._arrays[1])
+
+
+def _range_of(counts: np.ndarray) -> str:
+    least, most = (count(extreme(counts) if counts.size else 0) for extreme in (np.min, np.max))
+    return least if least == most else f"{least} to {most}"
 
 
 def _whole(values: Array) -> Array:

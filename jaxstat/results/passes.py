@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxstat.backend import Array, every, join, take
+from jaxstat.backend import Array, every, join, namespace, take
 from jaxstat.data.kept import UNSEALED
 from jaxstat.engine.blocks import run_blocks, spans, sum_blocks
 from jaxstat.engine.memory import block_elements, floor_power, refuse_oversized
@@ -101,6 +101,16 @@ class FitPasses(FitMembers):
             return function(at_estimate(block.problem, block.solution, settings, total), *block.values)
 
         return over_rows(of_block, data, solution, self._codes, values, total=total)
+
+    def _total(self, term: Callable[..., Array], *values: Array, with_design: bool = True) -> Array:
+        """The sum of `term(rows, *values)` over each member's rows in use. Only `with_design` may it read `eta`."""
+
+        def terms(at: Fitted, *values: Array) -> Array:
+            return namespace(at.eta).where(at.used, term(at, *values), 0)
+
+        total = self._over_rows(terms, *values, total=True, with_design=with_design)
+        # A failed member has no rows in use; this gives `withhold` a route to its data.
+        return total + 0 * self._solution.pearson
 
     def _row_blocks(self, least: int = 0) -> list[slice]:
         """Within `_by_parts`: one fit on the host takes its rows a few at a time, and any other all at once."""

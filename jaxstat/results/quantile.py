@@ -8,9 +8,11 @@ from jaxstat.backend import Array, namespace, special
 from jaxstat.engine.likelihood import solve_with
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.predictor import product, whitened
+from jaxstat.engine.products import matvec, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
-from jaxstat.inference.sandwich import Scores, meat, tally
+from jaxstat.inference.estimate import Estimate
+from jaxstat.inference.sandwich import Meat, Scores, meat, tally
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import Fitted
@@ -69,8 +71,12 @@ class QuantileFit(Fit):
         return 0
 
     @derived
-    def _meat(self) -> tuple[Array, Array]:
+    def _meat(self) -> Meat:
         return self._by_parts(_powell)
+
+    def _for_tests(self, estimate: Estimate) -> Estimate:
+        """An exact fit has no kernel errors to begin with."""
+        return estimate
 
     def _check_profile(self, level: float) -> None:
         _lacking("method='profile'")(self)
@@ -83,7 +89,7 @@ class QuantileFit(Fit):
         return [f"Objective {number(self.objective, 6)}; mean absolute residual {number(self.scale)}"]
 
 
-def _powell(fit: QuantileFit) -> tuple[Array, Array]:
+def _powell(fit: QuantileFit) -> Meat:
     """Powell's sandwich, with Epanechnikov's kernel and Hall and Sheather's bandwidth."""
     settings, solution = fit._static.settings, fit._solution
     xp, p = namespace(solution.coef, *fit._data), solution.coef.shape[-1]
@@ -115,11 +121,26 @@ def _powell(fit: QuantileFit) -> tuple[Array, Array]:
     scale, root, singular = balanced_root((white * (share * density)[..., None, near]) @ white.mT + unused)
     bread = (root / scale[..., None]) @ (root / scale[..., None]).mT
     middle, undefined = (tau * (1 - tau))[..., None] * identity, solution.nobs <= fit.rank
+    clusters = None
     if data.weights is not None or data.cluster is not None:
         signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
-        scores = Scores(in_basis(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
-        middle, undefined = meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
-    return bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0)
+        white = in_basis(slice(None))
+
+        def middle_of(signs: Array) -> Meat:
+            scores = Scores(white * (weights * signs).astype(settings.dtype)[..., None, :], freq)
+            return meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
+
+        middle, undefined, _, clusters = middle_of(signs)
+    noise = xp.zeros(solution.coef.shape, settings.dtype)
+    if clusters is not None:
+        # The signs balance only to within the rows that lie on the fit. Balanced exactly, they show whether the design
+        # leaves the clusters any variation.
+        balanced = middle_of(signs - vecmat(matvec(white, share * signs), white)).matrix
+        is_saturated = xp.trace(balanced, axis1=-2, axis2=-1) < float(
+            np.finfo(settings.dtype).eps
+        ) ** 0.6 * weights.max(-1)
+        noise = xp.where(is_saturated[..., None], np.finfo(settings.dtype).max ** 0.5, noise)
+    return Meat(bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0), noise, clusters)
 
 
 def _beyond_rounding(at: Fitted, freq: Array) -> Array:

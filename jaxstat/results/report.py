@@ -36,8 +36,24 @@ def frame_of(result: "Inference", level: float) -> "pd.DataFrame":
     return pd.DataFrame(columns, pd.MultiIndex.from_product([members, result.names], names=["member", "term"]))
 
 
+def _why_untested(result: "Inference") -> list[str]:
+    estimate, notes = result._for_tests(result._marginal), []
+    has_error = np.ones(estimate.value.shape, bool) if estimate.no_error is None else ~estimate.no_error
+    if estimate.exact is not None and (exact := np.count_nonzero(estimate.exact & has_error.any(-1))):
+        subject = "The fit is" if estimate.value.ndim == 1 else f"{exact:,} of the fits are"
+        notes.append(f"{subject} exact: errors are only rounding, so there are no tests or limits")
+    if estimate.noise is not None and (lost := estimate.vanishes() & has_error).any():
+        names = np.array(result.names, object)[lost.reshape(-1, lost.shape[-1]).any(0)]
+        shown = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+        notes.append(
+            f"The sandwich variance of {shown} is zero by construction{' in some members' * (lost.ndim > 1)}, as "
+            "where an arm has one cluster or a level has one row, so there are no errors, tests or limits"
+        )
+    return notes
+
+
 def describe(result: "Inference") -> Summary:
-    p, notes = len(result.names), result._notes()
+    p, notes = len(result.names), [*result._notes(), *_why_untested(result)]
     cells = [
         [number(value, {"stat": 4, "pvalue": 3}.get(name, 5)) for value in values[: p * MAX_PRINTED_MEMBERS]]
         for name, values in _columns(result, 0.95).items()

@@ -23,16 +23,6 @@ class FitTotals(FitEstimates):
     def _rows_in_use(self) -> np.ndarray:
         return self._over_rows(lambda at: at.used, with_design=False)
 
-    def _total(self, term: Callable[..., Array], *values: Array, with_design: bool = True) -> Array:
-        """The sum of `term(rows, *values)` over each member's rows in use. Only `with_design` may it read `eta`."""
-
-        def terms(at: Fitted, *values: Array) -> Array:
-            return namespace(at.eta).where(at.used, term(at, *values), 0)
-
-        total = self._over_rows(terms, *values, total=True, with_design=with_design)
-        # A failed member has no rows in use; this gives `withhold` a route to its data.
-        return total + 0 * self._solution.pearson
-
     @derived
     def _deviance(self) -> Array:
         family = self._static.settings.family

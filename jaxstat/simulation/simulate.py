@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstat.backend import Array, host_device, take
+from jaxstat.code_cache import refuse_if_forked
 from jaxstat.engine.devices import is_one_cpu, using
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.engine.memory import memory_budget, refuse_oversized, without_budget
@@ -52,6 +53,7 @@ def simulate(
     if not (is_whole(reps, 1) and reps < 1 << 31):
         raise DataError(f"reps must be a whole number from 1 to 2**31 - 1; got {reps!r}")
     check_level(level)
+    refuse_if_forked()
     several = isinstance(estimate, Mapping)
     estimators = dict(estimate) if several else {"estimate": estimate}
     if not (callable(generate) and estimators and all(map(callable, estimators.values()))):
