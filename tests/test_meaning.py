@@ -165,6 +165,7 @@ def test_a_rule_answers_in_the_callers_own_labels(kind):
         js.lda(X, y, priors=priors),
         js.lda(X, pd.Series(y, dtype=object), priors=priors, classes=labels[::-1]),
         js.lda("y ~ a + b", frame, priors=priors),
+        js.lda("C(y) ~ a + b", frame, priors=priors),
         js.bayes_rule(dict(zip(labels[::-1], densities[::-1], strict=True)), priors=priors),
     ):
         assert identical(rule.classes.tolist(), labels) and identical(rule.predict(X).tolist(), expected)
@@ -184,6 +185,8 @@ def test_a_binomial_rule_answers_in_the_responses_own_labels(labels):
     frame = pd.DataFrame(dict(a=X[:, 0], b=X[:, 1], y=y))
     for arguments in ((X, y), (X, np.array(y)), (X, frame[["y"]]), ("y ~ a + b", frame)):
         assert identical(js.classifier(js.glm(*arguments, family="binomial")).predict().tolist(), expected)
+    batch = js.glm("y + again ~ a + b", frame.assign(again=y), family="binomial")
+    assert identical(js.classifier(batch[1]).predict().tolist(), expected)
 
 
 @pytest.mark.parametrize("labels", [["no", " yes", "z"], ["no", "yes", "yes "], [COMPOSED, DECOMPOSED, "Lund"]])
@@ -301,3 +304,101 @@ def test_a_rules_errors_count_the_trials(trials):
         close(rule.priors, expected.priors)
         for method in ("apparent", "loo"):
             close(rule.confusion(method), expected.confusion(method))
+
+
+def same_effects(found, expected, names=None):
+    assert found.names == (names or expected.names)
+    close([found.coef, found.se], [expected.coef, expected.se], 1e-6)
+
+
+@pytest.mark.parametrize("formula", ["k ~ x * arm", "k ~ x"])
+def test_effects_average_over_the_trials(trials, formula):
+    people, ways = trials
+    expected = js.glm(formula, people, family="binomial").marginal_effects()
+    for options in ways:
+        same_effects(js.glm(formula, family="binomial", **options).marginal_effects(), expected)
+
+
+def test_precision_weights_count_no_units(d):
+    fit = js.lm("y ~ x + I(x**2)", d, weights=np.arange(60) % 5 + 1)
+    same_effects(fit.marginal_effects(), fit.contrast([0, 1, 2 * d.x.mean()]), ["x"])
+
+
+@pytest.fixture
+def steps():
+    """Whole numbers lie on the steps' very edges."""
+    rng = np.random.default_rng(2)
+    frame = pd.DataFrame(dict(x=rng.integers(0, 13, 200) / 2, z=rng.normal(size=200), g=np.resize(["a", "b"], 200)))
+    return frame.assign(y=rng.poisson(np.exp(0.1 * frame.x + 0.3 * (frame.x > 3))), k=rng.integers(0, 3, 200))
+
+
+@pytest.mark.parametrize(
+    ("terms", "step", "values"),
+    [
+        ("{}", "I(x > 3)", lambda d: d.x > 3),
+        ("x * {} + z", "I(x >= 3)", lambda d: d.x >= 3),
+        ("x + g * {}", "np.where(x > z, 1, 0)", lambda d: d.x > d.z),
+        ("z + {}", "I(k == 1)", lambda d: d.k == 1),
+        ("x + {}", "np.floor(x)", lambda d: np.floor(d.x)),
+        ("z + {}", "k.map({0: 1.0, 1: 5.0, 2: 6.0})", lambda d: d.k.map({0: 1.0, 1: 5.0, 2: 6.0})),
+        ("x + {}", "C(x // 3)", lambda d: pd.Categorical(d.x // 3)),
+        ("k + {}", "I(k % 2)", lambda d: d.k == 1),
+        ("x + {}", "lag(x)", lambda d: d.x.shift()),
+    ],
+)
+def test_a_step_or_a_lag_has_the_effect_of_a_column(steps, terms, step, values):
+    found = js.glm("y ~ " + terms.format(step), steps, family="poisson").marginal_effects()
+    expected = js.glm("y ~ " + terms.format("own"), steps.assign(own=values(steps)), family="poisson")
+    table = expected.marginal_effects().table().rename(lambda name: name.replace("own", step))
+    assert sorted(found.names) == sorted(table.index)
+    close(found.table(), table.loc[found.names], 1e-6)
+
+
+def test_a_boolean_column_has_a_contrast(steps):
+    steps["high"] = steps.x > 3
+    fit = js.glm("y ~ z + high", steps, family="poisson")
+    change = fit.predict(steps.assign(high=True)) - fit.predict(steps.assign(high=False))
+    close(fit.marginal_effects().coef, [fit.fitted.mean() * fit.coef[1], change.mean()])
+
+
+@pytest.mark.parametrize(
+    ("term", "slope"),
+    [
+        ("np.maximum(x - 3, 0)", lambda x: np.heaviside(x - 3, 0.5)),
+        ("I((x - 3.00002) * (x > 3.00002))", lambda x: x > 3),
+        ("I(x * (x > 3))", lambda x: np.heaviside(x - 3, 0.5)),
+        ("abs(x - 2)", lambda x: np.sign(x - 2)),
+        ("np.log(1e5 * x + 1)", lambda x: 1e5 / (1e5 * x + 1)),
+        ("I((x - 3) ** 3)", lambda x: 3 * (x - 3) ** 2),
+    ],
+)
+def test_slopes_pass_over_kinks_and_jumps(steps, term, slope):
+    fit = js.lm(f"y ~ x + {term}", steps, cov="HC3")
+    same_effects(fit.marginal_effects(), fit.contrast([0, 1, slope(steps.x).mean()]), ["x"])
+
+
+def test_an_infinite_slope_is_refused(steps):
+    with pytest.raises(js.DataError, match="no finite slope where 'x' is 0"):
+        js.lm("y ~ np.sqrt(x)", steps).marginal_effects()
+
+
+def test_the_effect_of_a_date_is_for_a_day(steps):
+    steps["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(10 * steps.x, "D")
+    expected = js.lm("y ~ poly(n, 2) + g", steps.assign(n=10 * steps.x)).marginal_effects()
+    same_effects(js.lm("y ~ poly(day, 2) + g", steps).marginal_effects(), expected, ["g[T.b]", "day"])
+
+
+@pytest.mark.parametrize("model", [js.lm, js.quantreg])
+def test_effects_of_groups_and_batches_are_their_members(steps, model):
+    terms = "z * I(x > 3) + I(z**2) + lag(z)"
+    steps["y"] = steps.y + steps.z**3
+    grouped, batch = model(f"y ~ {terms}", steps, by="g"), model(f"y + k ~ {terms}", steps)
+    for effects, i, alone in (
+        (grouped.marginal_effects(), 1, model(f"y ~ {terms}", steps[steps.g == "b"])),
+        (grouped[::-1].marginal_effects(), 0, grouped[1]),
+        (batch.marginal_effects(), 0, model(f"y ~ {terms}", steps)),
+    ):
+        expected = alone.marginal_effects()
+        close([effects.coef[i], effects.se[i]], [expected.coef, expected.se], 1e-6)
+    plain = model(steps[["x", "z"]].to_numpy(), steps.y)
+    same_effects(plain.marginal_effects(), plain.contrast(np.eye(3)[1:]), ["x0", "x1"])

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jaxstat.data.misread import refuse_misread
-from jaxstat.data.spelling import label_key, one_encoding
+from jaxstat.data.spelling import are_clean, label_key, one_encoding
 from jaxstat.errors import DataError
 
 MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "<NA>"})
@@ -52,7 +52,8 @@ class Column(NamedTuple):
 
     def refuse_numbers_as_text(self) -> None:
         """Text that is mostly numbers or dates was misread."""
-        if self.is_text:
+        # A tuple's text could pass for a negative number in an accountant's brackets.
+        if self.is_text and not any(isinstance(original, tuple) for _, original in self.originals[:1]):
             refuse_misread(self.name, self.values.categories, self._level_counts())
 
     def levels(self) -> list:
@@ -190,7 +191,7 @@ def _from_text(values: Any, name: str) -> Column:
     except TypeError as error:
         raise DataError(f"'{name}' holds lists or other nested values") from error
     labels = found.tolist()
-    texts = [_level_of(str(label)) for label in labels]
+    texts = labels if are_clean(labels) else [_level_of(str(label)) for label in labels]
     levels = pd.Index(sorted(set(texts) - {""}), object)
     return _merged(name, codes, labels, texts, levels, ordered=False)._replace(is_text=True)
 
@@ -204,6 +205,8 @@ def _level_of(text: str) -> str:
 def _from_categorical(values: pd.Categorical, name: str) -> Column:
     """Its categories keep their order and their spaces, but the spellings of one word become one."""
     labels = values.categories.tolist() if values.categories.dtype.kind == "O" else []
+    if not labels or are_clean(labels):
+        return Column(name, values, values.codes < 0)
     spellings = Counter(label_key(label) for label in labels if isinstance(label, str))
 
     def level_of(label: Any) -> Any:

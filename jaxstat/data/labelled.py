@@ -60,14 +60,17 @@ def _from_formula(formula: str, frame: Any, scope: Mapping[str, Any]) -> tuple[A
     from jaxstat.data.coding import learn_coding
     from jaxstat.data.formula import parse
     from jaxstat.data.responses import formula_response
+    from jaxstat.data.values import factor_column
 
     if frame is None:
         raise DataError("a formula needs data: a pandas, Polars or PyArrow frame, or a dict of columns")
     left, right = parse(formula, frame.names)
     if len(left) != 1:
         raise DataError("the formula must have the one column of labels left of its '~'")
-    plain = left[0].values if str(left[0].terms).startswith("C(") and len(left[0].values) == 1 else None
-    labels = frame[plain[0]] if plain else formula_response(left[0], frame, scope)
+    # `C(label)` only declares the column a factor, and the column has the caller's own labels.
+    codes = [variable.code for variable in left[0].variables]
+    declared = factor_column(codes[0], {}) if len(codes) == 1 and codes[0] else None
+    labels = frame[declared] if declared else formula_response(left[0], frame, scope)
     for name in right.lookups:
         if frame[name].is_categorical:
             raise DataError(

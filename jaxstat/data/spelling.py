@@ -21,6 +21,13 @@ def one_encoding(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def are_clean(labels: list) -> bool:
+    """Whether all are text that is written as its own key. Most are, and this tells it without a step for each."""
+    if set(map(type, labels)) != {str}:
+        return False
+    return unicodedata.is_normalized("NFC", "\n".join(labels)) and labels == list(map(str.strip, labels))
+
+
 def label_key(label: Any) -> Any:
     """What is the same for every way to write one label."""
     if isinstance(label, str):
@@ -74,7 +81,11 @@ def warn_of_letter_case(levels: Mapping[str, Iterable[Any]], stacklevel: int) ->
     findings = []
     for name, labels in levels.items():
         words = [label for label in labels if isinstance(label, str)]
-        folded = [word.casefold() for word in words]
+        # Identifiers are many, and mostly of one case.
+        joined = "".join(words)
+        if joined in (joined.lower(), joined.upper()):
+            continue
+        folded = list(map(str.casefold, words))
         if len(set(folded)) == len(words):
             continue
         spellings = defaultdict(list)

@@ -30,7 +30,7 @@ class Variables(NamedTuple):
 
     def read(self, new: Any, name: str = "new") -> Array:
         """`(..., k, p)`. A frame, or a Series for one row, is read by name if the original had names."""
-        has_formula = self.coding is not None and self.coding.spec is not None
+        has_formula = self.coding is not None and not self.coding.is_plain
         if isinstance(new, (list, tuple)):
             new = numbers_by_label(new, self.names, name, more=True)
         new = as_rows(new, self.names if self.coding is None else self.coding.columns, self.given is not None)

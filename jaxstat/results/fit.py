@@ -5,14 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxstat.backend import Array
+from jaxstat.backend import Array, namespace
 from jaxstat.data.matching import as_rows, labels_of, numbers_by_label
 from jaxstat.data.new_rows import NewRows, read_new_rows, read_new_weights
 from jaxstat.data.spelling import Positions
 from jaxstat.engine.groups import Groups
 from jaxstat.errors import DataError, Status, check_choice
+from jaxstat.families import CustomFamily
 from jaxstat.results.base import computed, derived
 from jaxstat.results.diagnostics import FitRows
+from jaxstat.results.effects import average_effects
+from jaxstat.results.inference import Estimates
 from jaxstat.results.intervals import row_limits
 from jaxstat.results.predictions import predict_new
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS
@@ -68,6 +71,20 @@ class Fit(FitRows):
         eta = self._fitted(True) if new is None else predict_new(self, rows, True)
         return row_limits(self, rows, eta, precision, level, method)
 
+    @computed
+    def marginal_effects(self) -> Estimates:
+        """The mean's average slope in each numeric variable, and its average change from a factor's reference level.
+
+        The average is over the units that the rows stand for, by `freq` and a binomial's trials. A term that moves
+        only by jumps, such as `I(x > 3)`, or that reads other rows, such as `lag(x)`, has an effect of its own.
+        """
+        family = self._static.settings.family
+        if isinstance(family, CustomFamily):
+            family.require("mean", "marginal_effects")
+        names, (value, jacobian) = average_effects(self)
+        lost = (self._solution.status == Status.SEPARATED)[..., None] | ~namespace(value).isfinite(value)
+        return self._derive("Average marginal effects", names, self._combine(jacobian).at(value, lost))
+
     def _interval_rows(self, new: Any, kind: str, offset: Any, by: Any, weights: Any) -> tuple[NewRows, Array]:
         """The rows; and for observations, their precision."""
         check_choice("kind", kind, ("mean", "observation"))
@@ -109,11 +126,12 @@ class Fit(FitRows):
     @derived
     def _codes_rowwise(self) -> bool:
         """True, or an error if the formula would mean something else on new rows."""
-        model = self._static
-        if model.labels.coding is not None and model.labels.coding.spec is not None and model.origin is not None:
+        coding, origin = self._static.labels.coding, self._static.origin
+        # A coding that knows which of its terms pool the rows checks for itself.
+        if coding is not None and coding.pooled is None and origin is not None:
             from jaxstat.data.coding import check_rowwise
 
-            check_rowwise(model.labels.coding, model.origin.frame, self._data.X, model.origin.rows)
+            check_rowwise(coding, origin.frame)
         return True
 
     def _title(self) -> str:

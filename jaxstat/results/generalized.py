@@ -7,13 +7,11 @@ from jaxstat.data.matching import numbers_by_label
 from jaxstat.engine.problem import joint_root
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, Status
-from jaxstat.families import CustomFamily, GLMFamily, get_family
+from jaxstat.families import GLMFamily, get_family
 from jaxstat.families.family import POISSON_LOG_THETA
 from jaxstat.inference.estimate import Estimate
 from jaxstat.results.base import computed, derived
-from jaxstat.results.effects import average_effects
 from jaxstat.results.fit import Fit
-from jaxstat.results.inference import Estimates
 from jaxstat.results.rows import Fitted
 from jaxstat.results.tables import number
 
@@ -84,17 +82,6 @@ class GLMFit(Fit):
         ratio = withhold(xp.exp(safe.value), estimate.no_value, xp.exp(self.coef * change))
         limits = withhold(xp.exp(safe.limits(level, "wald")), None if missing is None else missing[..., None])
         return xp.concatenate([ratio[..., None], limits], axis=-1)
-
-    @computed
-    def marginal_effects(self) -> Estimates:
-        """The mean's average derivative in each numeric variable, and its average change from a factor's reference."""
-        family = self._static.settings.family
-        if isinstance(family, CustomFamily):
-            family.require("mean", "marginal_effects")
-        names: list[str] = []
-        value, jacobian = self._by_parts(lambda fit: average_effects(fit, names))
-        lost = (self._solution.status == Status.SEPARATED)[..., None] | ~namespace(value).isfinite(value)
-        return self._derive("Average marginal effects", names, self._combine(jacobian).at(value, lost))
 
     @derived
     def deviance(self) -> Array:
