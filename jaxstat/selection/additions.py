@@ -25,6 +25,7 @@ from jaxstat.inference.distributions import f_tail
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import at_estimate
 from jaxstat.selection.refits import refit_with
+from jaxstat.selection.tails import CUMULANTS, SADDLEPOINT_FROM, read_columns, saddlepoint_pvalues
 
 _COMPILE_FROM = 1 << 16
 """The candidates' values at which they earn a compilation."""
@@ -50,6 +51,7 @@ def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
     if n * p > TALL_ELEMENTS:
         refuse_oversized(48 * n * p, f"the candidates are streamed, but the model's own {n:,} rows", "Screen a sample")
     shape = (len(fit) if batch else 1, candidates.shape[1])
+    refuse_oversized(36 * shape[0] * shape[1], f"{shape[1]:,} candidates for each of {shape[0]:,} fits")
     found = Findings._make((*np.full((4, *shape), np.nan), np.full(shape, Status.NOT_CONVERGED.value, np.int32)))
     together = batch and groups is None and fit._static.settings.family.is_least_squares and _is_plain(fit)
     together = together and _by_projection(fit, candidates, test, found)
@@ -74,9 +76,16 @@ def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
                 own.status[0, index[at][(low == high) & np.isfinite(low)]] = Status.RANK_DEFICIENT
         for part, values in refit_with(member, columns, _waiting(own), test):
             own.store((0, part), *values)
+        if test == "score" and family.name in CUMULANTS and not family.is_custom:
+            far = np.flatnonzero(own.stat[0] > SADDLEPOINT_FROM)
+            if len(far):
+                own.pvalue[0, far] = saddlepoint_pvalues(member, columns, far)
 
     members = np.flatnonzero((found.status == Status.NOT_CONVERGED).any(1)).tolist()
     run_blocks(add_to, members, "screening", parallel=False)
+    if fit._static.settings.family.has_dispersion:
+        exact = np.reshape(fit._is_exact, -1)
+        found.stat[exact] = found.pvalue[exact] = np.nan
     return found
 
 
@@ -90,11 +99,6 @@ def _is_plain(fit: Fit) -> bool:
     return simple and bool(np.all(fit._solution.status <= Status.RANK_DEFICIENT))
 
 
-def _read(candidates: np.ndarray, index: np.ndarray) -> np.ndarray:
-    whole = index[-1] - index[0] == len(index) - 1
-    return candidates[:, index[0] : index[-1] + 1] if whole else candidates[:, index]
-
-
 def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings) -> bool:
     """Least squares and score tests, for complete columns. False if the members differ in more than their responses."""
     settings, data = fit._static.settings, fit._data.astype(fit._static.settings.dtype)
@@ -104,7 +108,7 @@ def _by_projection(fit: Fit, candidates: np.ndarray, test: str, found: Findings)
         return False
     slope, bend = at.rows.y - at.eta, 1
     if not settings.family.is_least_squares:
-        slope, bend = at.family.derivatives(at.eta, at.rows.y, 1)[0], at.family.expected_curvature(at.eta)
+        slope, bend = at.family.derivatives(at.eta, at.rows.y)[0], at.family.expected_curvature(at.eta)
     rows = slice(None) if weight[0].all() else np.flatnonzero(weight[0])
     strength, own = (weight[0] * bend)[rows], take(fit._solution, 0) if fit._solution.status.ndim else fit._solution
     X, root = data.X[rows], own.root[:, own.root.any(0)]
@@ -188,7 +192,7 @@ def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) 
     block = fair_block(quick_block_size(length, coef.shape[-1] + 1, True), len(index))
 
     def load(index: np.ndarray, at: slice) -> Array:
-        columns = _read(candidates, index[at])
+        columns = read_columns(candidates, index[at])
         if inner.dtype == np.float32 and settings.intercept and columns.dtype.itemsize >= 4:
             columns = less_typical_row(columns)[0]
         return fill_out(columns, (length, block), 0, _kernel_type(columns, inner.dtype))
@@ -200,7 +204,7 @@ def _by_bordering(fit: Fit, candidates: np.ndarray, test: str, found: Findings) 
         found.store((0, index), *_inference(fit, test, int(basis.kept.sum()), *packed.T))
 
     def has_holes(index: np.ndarray) -> bool:
-        return any(np.isnan(_read(candidates, index[at]).max()) for at in spans(len(index), block))
+        return any(np.isnan(read_columns(candidates, index[at]).max()) for at in spans(len(index), block))
 
     # The kernel for complete columns is the quicker, and leaves the others waiting.
     holed = has_holes(index[:block])

@@ -53,7 +53,8 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
                 if model.settings.family.is_quasi
                 else 2 * (big.loglik - small.loglik)
             )
-            stat = np.where(big.rank > small.rank, np.maximum(stat, 0), np.nan)
+            exact = big._is_exact if model.settings.family.has_dispersion else np.False_
+            stat = np.where((big.rank > small.rank) & ~exact, np.maximum(stat, 0), np.nan)
             pvalue = f_tail(stat, 1, np.inf)
         if test == "score":
             stat = _score_test(small, larger)[0]

@@ -14,7 +14,7 @@ from jaxstat.data.kept import Seal, hashing_once, retain
 from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.engine.problem import Problem
-from jaxstat.errors import DataError, FitWarning, check_choice
+from jaxstat.errors import DataError, FitWarning, Status, check_choice
 from jaxstat.results.base import TRACED, Result, derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.tables import Summary, labelled_members, number, status_counts
@@ -34,7 +34,8 @@ def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
     Args:
         fit: An `lm` or `glm` fit, or a batch of them.
         candidates: An `(n, M)` array of any real type, or a frame. A column with NaN is fitted on its other rows.
-        test: "wald", "lrt" or "score". The score test refits nothing, and is by far the quickest.
+        test: "wald", "lrt" or "score". The score test refits nothing, and is by far the quickest. Of a
+            binomial or Poisson fit, its small p-values are the saddlepoint approximation's.
     """
     check_choice("test", test, _TITLES)
     _check_fit(fit, test)
@@ -45,10 +46,22 @@ def screen(fit: Fit, candidates: Any, *, test: str = "wald") -> "Screen":
         estimates = PendingEstimates(fit, *retain(Problem(columns, None)))
     with form.working(), across_hosts(fit._held_data, fit.coef, fit.se, columns, test):
         found = _findings(fit, columns, test)
-    if found[-1].any():
-        warnings.warn(f"not every candidate fitted cleanly: {status_counts(found[-1])}. See .status", FitWarning, 2)
+    _warn_of_faults(*found[-2:])
     result = Screen(Screening(test, names, fit._member_labels, fit._title(), estimates), found)
     return form.deliver(result)
+
+
+def _warn_of_faults(pvalue: np.ndarray, status: np.ndarray) -> None:
+    problems = [f"not every candidate fitted cleanly: {status_counts(status)}. See .status"] * bool(status.any())
+    problems += _explain_untested(pvalue, status)
+    if problems:
+        warnings.warn(". ".join(problems), FitWarning, 4)
+
+
+def _explain_untested(pvalue: np.ndarray, status: np.ndarray) -> list[str]:
+    untested = np.count_nonzero(np.isnan(pvalue) & (status == Status.OK))
+    cause = "their variance is zero by construction or only rounding, as in an exact fit"
+    return [f"No test for {untested:,} candidates: {cause}"] if untested else []
 
 
 def _check_fit(fit: Any, test: str) -> None:
@@ -191,6 +204,7 @@ class Screen(Result):
             labels.insert(0, [str(about.members[i] if about.members else i) for i in order // count])
         cells = [list(map(number, getattr(self, name).ravel()[order])) for name in fields]
         notes = [f"Candidates: {status_counts(self.status)}", "The p-values are not adjusted; see js.adjust"]
+        notes += _explain_untested(self.pvalue, self.status)
         notes += [f"The {_PRINTED} smallest are shown; table() has them all"] * (self.status.size > _PRINTED)
         header = [*["member"] * (len(labels) - 1), "", *fields[:-1], "p-value"]
         title = f"{count:,} columns added in turn, by {_TITLES[about.test]} tests, to {about.model}"
