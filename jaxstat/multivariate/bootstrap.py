@@ -16,7 +16,7 @@ from jaxstat.engine.packing import fill_out
 from jaxstat.multivariate.components import PCA
 from jaxstat.multivariate.spectrum import of_covariance, of_wide
 from jaxstat.resampling.bootstrap import resample
-from jaxstat.resampling.doubts import without_spread
+from jaxstat.resampling.doubts import relative_precision, without_spread
 from jaxstat.resampling.limits import tie_width
 from jaxstat.resampling.records import Doubt, PendingCorrections, Resampling
 from jaxstat.resampling.request import Request, check_single, warn_of_faults
@@ -46,7 +46,7 @@ def _repeat(pca: PCA, request: Request) -> Bootstrap:
     single = form.single or pca.variances.dtype == np.float32
     with host_arithmetic():
         lone = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
-        doubts = lone if units.has_lone_unit else without_spread(estimate, draws, single)
+        doubts = lone if units.has_lone_unit else without_spread(estimate, draws, relative_precision(single, False))
         about = Resampling(
             request.kind,
             request.seed,

@@ -1,6 +1,5 @@
 """The bootstrap: a batch of fits that differ in their row counts or their responses."""
 
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, singledispatch
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from jaxstat.engine.blocks import host_arithmetic
 from jaxstat.engine.hosts import across_hosts
 from jaxstat.errors import DataError, check_choice, is_whole
 from jaxstat.models.seeds import settle_seed
-from jaxstat.resampling.doubts import without_spread
+from jaxstat.resampling.doubts import relative_precision, without_spread
 from jaxstat.resampling.limits import tie_width
 from jaxstat.resampling.records import Counts, Doubt, PendingCorrections, Resampling
 from jaxstat.resampling.replicates import refit_replicates
@@ -55,7 +54,7 @@ def bootstrap(
     if statistic is not None and not callable(statistic):
         raise DataError("statistic must be a function of a fit")
     check_choice("kind", kind, ("pairs", "bayesian", "parametric", "residual", "wild"))
-    seed, entropy = settle_seed(copy(seed) if isinstance(seed, np.ndarray) else seed, shared=True)
+    seed, entropy = settle_seed(snapshot(seed), shared=True)
     return resample(fit, Request(reps, seed, entropy, kind, cluster, strata, statistic))
 
 
@@ -114,7 +113,8 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
         elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
             doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
         else:
-            doubts = without_spread(estimate, draws, single, _model_errors(fit) if statistic is None else None)
+            floor = _rounding_of_coefficients(fit, single) if statistic is None else None
+            doubts = without_spread(estimate, draws, relative_precision(single, not _is_least_squares(fit)), floor)
         about = Resampling(
             kind,
             seed,
@@ -137,9 +137,7 @@ def _check_kind(fit: ModelFit, request: Request) -> None:
         request.only_reweighting("a quantile regression")
     if request.kind == "parametric" and not isinstance(fit, Fit):
         raise DataError("kind='parametric' needs a sampler, and an mle fit has none; use 'pairs' or 'bayesian'")
-    if request.kind in ("residual", "wild") and not (
-        isinstance(fit, Fit) and fit._static.settings.family.is_least_squares
-    ):
+    if request.kind in ("residual", "wild") and not _is_least_squares(fit):
         raise DataError(f"kind={request.kind!r} is for least squares")
 
 
@@ -147,11 +145,16 @@ def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
     return len(np.unique(a)) == len(np.unique(b)) == len(np.unique(a + 1j * b))
 
 
-def _model_errors(fit: ModelFit) -> Array:
-    """Those that trust the likelihood. A quantile's would be those of least squares, which outliers decide."""
-    if isinstance(fit, Fit) and fit._static.settings.quantile:
-        return np.zeros_like(fit.coef)
-    return fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
+def _is_least_squares(fit: ModelFit) -> bool:
+    return isinstance(fit, Fit) and fit._static.settings.family.is_least_squares and not fit._static.settings.quantile
+
+
+def _rounding_of_coefficients(fit: ModelFit, single: bool) -> Array:
+    """A share of the errors that trust the likelihood, which are not zero where a sandwich is."""
+    se = fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
+    # A quantile's are those of least squares, which an outlier can make as large as it likes.
+    is_quantile = isinstance(fit, Fit) and fit._static.settings.quantile
+    return se * (1e-3 if single else 1e-8) * (1e-3 if is_quantile else 1)
 
 
 def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:
@@ -160,10 +163,9 @@ def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:
         return None
     if plan.own_clusters:
         return fit.se
-    if plan.cluster is None:
-        return _with_sandwich(fit, "HC3", None).se if plan.kind == "wild" else None
-    is_least_squares = isinstance(fit, Fit) and fit._static.settings.family.is_least_squares
-    return _with_sandwich(fit, "HC1" if is_least_squares else "HC0", plan.cluster).se
+    if plan.cluster is None and plan.kind != "wild":
+        return None
+    return _with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster).se
 
 
 def _with_sandwich(fit: ModelFit, sandwich: str | None, cluster: np.ndarray | None) -> ModelFit:

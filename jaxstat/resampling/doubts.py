@@ -17,16 +17,19 @@ REASONS = {
 }
 
 
-def without_spread(estimate: Array, draws: Array, single: bool, model_se: Array = None) -> np.ndarray:
-    """Each entry's `Doubt` code. Coefficients have a `model_se`, which shows what is rounding when they are zero."""
+def relative_precision(single: bool, iterated: bool) -> float:
+    """Of an estimate, with room for a statistic's own arithmetic."""
+    return 1e-6 if single else 1e-10 if iterated else 1e-13
+
+
+def without_spread(estimate: Array, draws: Array, precision: float, floor: Array = None) -> np.ndarray:
+    """Each entry's `Doubt` code. Rounding is relative `precision`; for coefficients, which may be 0, plus a `floor`."""
     finite = np.isfinite(draws)
     spread = np.where(finite, draws, -np.inf).max(0) - np.where(finite, draws, np.inf).min(0)
-    rounding = (1e-6 if single else 1e-13) * abs(estimate)
-    if model_se is not None:
-        rounding = rounding + (1e-3 if single else 1e-8) * np.nan_to_num(model_se)
+    rounding = precision * abs(estimate) + (0 if floor is None else np.nan_to_num(floor))
     # Two draws may be the same by chance.
     still = (spread <= rounding) & (finite.sum(0) > 9) & np.isfinite(estimate) & ~np.isinf(draws).any(0)
-    constant = (spread == 0) & (model_se is None)
+    constant = (spread == 0) & (floor is None)
     return np.where(still, np.where(constant, Doubt.CONSTANT, Doubt.NO_SPREAD), Doubt.NONE).astype(np.int8)
 
 

@@ -5,7 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import Array
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.errors import DataError
+
+_FOLD_BYTES = 512
+"""What a fold's arrays take, however few its rows."""
 
 
 class Folds(NamedTuple):
@@ -38,6 +42,8 @@ class Folds(NamedTuple):
             raise DataError(f"folds={count} is more than the {size} {'rows' if cluster is None else 'clusters'}")
         if not dealt:
             return cls.labelled((rng.permutation(size) % count)[units], freq)
+        entries = int(np.minimum(freq, count).sum())
+        refuse_oversized(64 * entries + _FOLD_BYTES * count, f"{count:,} folds", "Ask for fewer, or for 'loo'")
         left, parts = freq.astype(np.int64), []
         for fold in range(count):
             held = rng.multivariate_hypergeometric(left, int(left.sum()) // (count - fold))

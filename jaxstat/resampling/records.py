@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstat.data.kept import hashing_once
 from jaxstat.resampling.draws import Sampler
 from jaxstat.resampling.units import Units
 
@@ -18,7 +19,7 @@ class Counts(NamedTuple):
     """
 
     kind: str
-    """"pairs" or "bayesian"."""
+    """Either "pairs" or "bayesian"."""
     entropy: tuple[int, ...]
     units: Units
     used: np.ndarray
@@ -63,6 +64,7 @@ class PendingCorrections:
     def errors(self) -> np.ndarray | None:
         return None
 
+    @hashing_once
     def settled(self) -> Corrections:
         """The values, which need neither the data nor the user's statistic. They are what is stored."""
         return Corrections(self.acceleration, self.pivots, self.errors)

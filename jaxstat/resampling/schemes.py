@@ -15,6 +15,7 @@ from jaxstat.engine.problem import recentre
 from jaxstat.errors import DataError, Status
 from jaxstat.families import CustomFamily, GLMFamily, RowFamily
 from jaxstat.resampling.draws import Sampler
+from jaxstat.resampling.residuals import pooled_residuals, wild_residuals
 from jaxstat.resampling.units import Units
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
@@ -123,20 +124,15 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
         np.arange(len(scheme.used)) if scheme.source_rows is None else scheme.source_rows,
     )
     labels = (None if codes is None else codes[source][scheme.used] for codes in (cluster, strata))
-    units, residual = Units.of(len(at.eta), None, *labels), at.rows.y - at.eta
+    units = Units.of(len(at.eta), None, *labels)
     if wild:
-        noise, size = Sampler(units.signs, units.n, entropy, np.int8), residual * _wild_stretch(fit, units)
+        noise, size = Sampler(units.signs, units.n, entropy, np.int8), wild_residuals(fit, at, units)
     elif not fit.df_resid > 0:
         raise DataError("kind='residual' needs residual degrees of freedom, and the fit has none")
     else:
-        # Centred, and stretched to the variance that the fit estimates.
         size = _product(at.eta, data.weights) ** -0.5
-        stratum, pool = units.stratum, residual / size
-        sizes = np.bincount(stratum)
-        df = np.array([fit.df_resid]) if strata is None else _df_within_strata(fit, at.data.X, 1 / size, stratum)
-        scheme = scheme._replace(has_spent_stratum=not df.all())
-        stretch = np.sqrt(sizes / np.where(df > 0, df, np.inf))
-        pool = (pool - (np.bincount(stratum, pool) / sizes)[stratum]) * stretch[stratum]
+        pool, has_spent_stratum = pooled_residuals(fit, at, units)
+        scheme = scheme._replace(has_spent_stratum=has_spent_stratum)
         noise = Sampler(lambda rng, count: pool[units.picks(rng, count)], units.n, entropy)
     scheme = scheme._replace(draw=lambda replicates: at.eta + noise(replicates) * size)
     if data.ridge is not None:
@@ -150,21 +146,6 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
         return recentre(sum(drawn[:, at].astype(steps.dtype).dot(steps[at]) for at in tiles), -fit._solution.shift)
 
     return scheme._replace(changes=changes)
-
-
-def _wild_stretch(fit: Fit, units: Units) -> float:
-    """With it the draws have the variance of the HC1 sandwich, clustered or not."""
-    groups = fit.nobs if units.cluster is None else units.size
-    return np.sqrt(groups / (groups - 1) * (fit.nobs - 1) / fit.df_resid) if fit.df_resid > 0 and groups > 1 else 1.0
-
-
-def _df_within_strata(fit: Fit, X: Array, root_weight: Array, stratum: np.ndarray) -> np.ndarray:
-    """The expected squares of each stratum's centred residuals, at unit variance."""
-    solution, sizes = fit._solution, np.bincount(stratum)
-    white = whitened(X, solution.root, solution.shift, fit._static.settings.intercept) * root_weight
-    explained = sum(np.bincount(stratum, axis**2) - np.bincount(stratum, axis) ** 2 / sizes for axis in white)
-    df = sizes - 1 - explained
-    return np.where(df > 1e-6, df, 0)
 
 
 def _new_responses(fit: Fit, every_repeat: bool) -> Scheme:

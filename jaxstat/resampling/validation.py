@@ -9,6 +9,7 @@ import numpy as np
 from jaxstat.backend import Array
 from jaxstat.data.kept import hashing_once
 from jaxstat.engine.blocks import host_arithmetic, run_blocks
+from jaxstat.engine.memory import refuse_oversized
 from jaxstat.errors import DataError, FitWarning, Status, is_whole
 from jaxstat.models.seeds import settle_seed
 from jaxstat.resampling.folds import Folds
@@ -17,6 +18,7 @@ from jaxstat.resampling.schemes import row_labels
 from jaxstat.results.base import TRACED, Result
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, labelled_members, number, status_counts
+from jaxstat.snapshots import snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,10 +42,12 @@ def cross_validate(fit: ModelFit, folds: Any = 10, *, seed: Any = None) -> "Cros
         raise DataError(f"folds must be a whole number, 2 or more, or 'loo' or labels; got {folds!r}")
     if seed is not None and not is_random:
         raise DataError("seed= is for a number of random folds; these folds involve no chance")
-    seed, entropy = settle_seed(seed) if is_random else (None, ())
+    seed, entropy = settle_seed(snapshot(seed)) if is_random else (None, ())
     form, fit = fit._form, fit._on_host
     batch, groups = fit._solution.status.ndim > 0, getattr(fit._static, "groups", None)
     n = fit._data.y.shape[-1] if hasattr(fit._data, "y") else fit._data.values[0].shape[batch]
+    members = len(fit) if batch and groups is None else 1
+    refuse_oversized(32 * members * n, f"the losses of {members:,} fits in {n:,} rows")
     labels = None if is_random or (isinstance(folds, str) and folds == "loo") else row_labels(fit, folds, "folds", n)
 
     def validate(i: int) -> tuple[Array, ...]:
