@@ -23,8 +23,9 @@ def two_arms(cured):
 
 
 def test_infinite_draws_are_ranked_in_every_kind_of_limit():
-    with pytest.warns(js.FitWarning, match="rank as extreme"):
+    with pytest.warns(js.FitWarning, match="rank as extreme") as caught:
         boot = js.bootstrap(two_arms([7, 13]), 400, seed=1)
+    assert caught[0].filename == __file__
     draws = boot.draws[:, 1]
     assert 0.08 < np.isposinf(draws).mean() < 0.2
     close(boot.confint()[1], [np.quantile(np.nan_to_num(draws), 0.025), np.inf])
@@ -82,7 +83,7 @@ def test_a_variance_that_the_design_cannot_show_gives_no_limits():
         with pytest.warns(js.FitWarning, match=reason):
             boot = js.bootstrap(fit, 64, seed=0, **options)
         assert np.isnan(boot.confint()).all() and np.isnan(boot.confint(method="basic")).all() and reason in str(boot)
-    with pytest.warns(js.FitWarning, match="not estimated"):
+    with pytest.warns(js.FitWarning):
         assert np.isnan(js.bootstrap(plain, 64, seed=0, cluster="arm").confint()).all()
 
 

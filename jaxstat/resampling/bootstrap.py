@@ -108,13 +108,16 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
 
     single = form.single or fit.coef.dtype == np.float32
     with host_arithmetic():
+        least_se = _sandwich_errors(fit, plan) if statistic is None else None
         if units.has_lone_unit or scheme.has_spent_stratum:
             doubts = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
         elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
             doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
+        elif statistic is None:
+            doubts = _doubts_of_coefficients(fit, draws, least_se, single)
         else:
-            floor = _rounding_of_coefficients(fit, single) if statistic is None else None
-            doubts = without_spread(estimate, draws, relative_precision(single, not _is_least_squares(fit)), floor)
+            is_iterated = not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares)
+            doubts = without_spread(estimate, draws, relative_precision(single, is_iterated))
         about = Resampling(
             kind,
             seed,
@@ -123,7 +126,7 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
             PendingRefits(fit, plan, reps, kept_statistic, estimate, tie_width(estimate, draws, single)),
             method=request.default_limits(units),
             df=units.df if units.is_grouped else float(max(fit.df_resid, 1)),
-            least_se=_sandwich_errors(fit, plan) if statistic is None else None,
+            least_se=least_se,
             doubts=doubts if doubts.any() else None,
             single=single,
         )
@@ -149,12 +152,17 @@ def _is_least_squares(fit: ModelFit) -> bool:
     return isinstance(fit, Fit) and fit._static.settings.family.is_least_squares and not fit._static.settings.quantile
 
 
-def _rounding_of_coefficients(fit: ModelFit, single: bool) -> Array:
-    """A share of the errors that trust the likelihood, which are not zero where a sandwich is."""
-    se = fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
-    # A quantile's are those of least squares, which an outlier can make as large as it likes.
-    is_quantile = isinstance(fit, Fit) and fit._static.settings.quantile
-    return se * (1e-3 if single else 1e-8) * (1e-3 if is_quantile else 1)
+def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, sandwich_se: Array, single: bool) -> np.ndarray:
+    """Rounding is judged beside the errors that trust the likelihood, which are not zero where a sandwich is."""
+    model_se = fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
+    floor = model_se * (1e-3 if single else 1e-8)
+    if isinstance(fit, Fit) and fit._static.settings.quantile:
+        # These errors are those of least squares, which an outlier can make as large as it likes.
+        return without_spread(fit.coef, draws, relative_precision(single, False), floor / 1000)
+    doubts = without_spread(fit.coef, draws, relative_precision(single, False), floor)
+    if sandwich_se is not None:
+        doubts[np.isnan(sandwich_se) & np.isfinite(model_se)] = Doubt.NO_SPREAD
+    return doubts
 
 
 def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:

@@ -19,7 +19,7 @@ REASONS = {
 
 def relative_precision(single: bool, iterated: bool) -> float:
     """Of an estimate, with room for a statistic's own arithmetic."""
-    return 1e-6 if single else 1e-10 if iterated else 1e-13
+    return 1e-6 if single else 1e-8 if iterated else 1e-13
 
 
 def without_spread(estimate: Array, draws: Array, precision: float, floor: Array = None) -> np.ndarray:

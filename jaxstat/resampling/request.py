@@ -72,7 +72,7 @@ def warn_of_faults(fit: Any, about: Resampling, estimate: Array, draws: Array, s
     problems += explain_losses(estimate, draws, status)
     problems += explain_doubts(about.doubts, about.names, Doubt.CONSTANT)
     if problems:
-        warnings.warn(". ".join(problems), FitWarning, stacklevel=5)
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=6)
 
 
 def _labels(fit: ModelFit | None, given: Any, name: str, used: np.ndarray) -> np.ndarray:

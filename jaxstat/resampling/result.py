@@ -147,8 +147,9 @@ class Bootstrap(Replicates):
         pivots, errors = self._static.corrections.pivots, self._static.corrections.errors
         if pivots is None or errors is None:
             raise DataError("method='studentized' needs standard errors, which a statistic or a pca lacks")
-        # An infinite draw has no standard error, and a tie may have one that is only rounding.
-        pivots = np.where(np.isinf(self.draws), self.draws, np.where(self._tied_draws == self.estimate, 0, pivots))
+        # A draw with no standard error is as far out as any can be, and a tie's may be only rounding.
+        distance = self._tied_draws - self.estimate
+        pivots = np.where(distance == 0, 0, np.where(np.isnan(pivots), distance * np.inf, pivots))
         quantiles = self._each_entry(lambda ranked, _: ranked.quantiles(tails), pivots, (2,))
         return self.estimate[:, None] - errors[:, None] * quantiles[:, ::-1]
 

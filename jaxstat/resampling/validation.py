@@ -122,7 +122,7 @@ def _warn(status: np.ndarray, worse: bool, loss: np.ndarray) -> None:
     if np.isinf(loss).any():
         problems.append("the other folds rule out some rows' responses, so the loss is infinite; see .row_loss")
     if problems:
-        warnings.warn(". ".join(problems), FitWarning, stacklevel=3)
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=4)
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,7 +64,7 @@ def _repeat(search: Stepwise, request: Request) -> "SelectionBootstrap":
     if counts.units.has_lone_unit:
         problems.append(REASONS[Doubt.LONE_UNIT])
     if problems:
-        warnings.warn(". ".join(problems), FitWarning, stacklevel=4)
+        warnings.warn(". ".join(problems), FitWarning, stacklevel=5)
     draws.flags.writeable = status.flags.writeable = False
     return SelectionBootstrap(about, (search._static.chosen.copy(), draws, status))
 
