@@ -61,7 +61,8 @@ def test_clustered_least_squares_agrees_with_statsmodels():
     assert_allclose(fit.pvalue, theirs.pvalues, rtol=1e-8)
     assert fit.f_test.df == (2, 7)
     assert_allclose(fit.f_test.pvalue, stats.f(2, 7).sf(theirs.fvalue), rtol=1e-8)
-    assert_allclose(fit.interval(d[:3]), theirs.get_prediction(d[:3]).conf_int(), rtol=1e-8)
+    means = theirs.get_prediction(d[:3])
+    assert_allclose(fit.interval(d[:3]).T, stats.t(7, means.predicted_mean, means.se_mean).interval(0.95), rtol=1e-8)
     screened = js.screen(js.lm("y ~ arm", d, cluster="g"), d[["x"]])
     assert_allclose(screened.pvalue, fit.pvalue[2:], rtol=1e-8)
 

@@ -238,7 +238,7 @@ def test_large_means_and_exact_fits():
     with pytest.raises(js.DataError, match="not nested"):
         js.compare(js.lm("y ~ 0 + t", d), js.lm("y ~ z", d))
     exact = js.lm("I(1 + 2 * x) ~ I(x + 1000) + z", d)
-    assert list(np.isnan(js.anova(exact).pvalue)) == [False, True] and np.isnan(exact.cooks_distance).all()
+    assert np.isnan(js.anova(exact).pvalue).all() and np.isnan(exact.cooks_distance).all()
     assert np.isnan(js.glm("k ~ w", d.assign(k=d.w**2), family="poisson", link="identity").interval(dict(w=[-9]))).all()
 
 

@@ -182,4 +182,6 @@ def progress_bar(*iterable: Iterable, **options: Any) -> Any:
     """Shown in a terminal or a notebook, and not where the output goes to a file or a pipe."""
     from tqdm import tqdm
 
-    return tqdm(*iterable, leave=False, disable=False if "ipykernel" in sys.modules else None, **options)
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    # Left unsaid, `disable` is read from TQDM_DISABLE.
+    return tqdm(*iterable, leave=False, **options, **({} if is_watched else {"disable": True}))

@@ -22,8 +22,8 @@ from jaxstat.results.passes import FitPasses
 from jaxstat.results.rows import one_member_axis
 from jaxstat.results.scores import is_well_conditioned, row_influence, row_scores
 
-_LINEAR_ROUNDOFFS, _ITERATED_ROUNDOFFS = 16, 1024
-"""A residual within this many roundoffs of its response counts as zero."""
+_LINEAR_DIGITS, _ITERATED_DIGITS = 0.92, 0.8
+"""A fit is exact if it matches the responses to this share of their digits."""
 
 
 class FitEstimates(FitPasses):
@@ -62,10 +62,10 @@ class FitEstimates(FitPasses):
         if not family.is_least_squares:
             # The mean's square over its variance, which an inverse link and an iteration each blur further.
             size = self._total(lambda at: at.rows.weight * at.family.pearson_residual(at.eta, 0 * at.rows.y) ** 2)
-            return (_ITERATED_ROUNDOFFS * eps) ** 2 * size
+            return eps ** (2 * _ITERATED_DIGITS) * size
         origin = ((solution.coef * solution.shift) ** 2).sum(-1)
         size = self._total(lambda at, origin: at.rows.weight * (at.rows.y**2 + origin), origin, with_design=False)
-        return (_LINEAR_ROUNDOFFS * eps) ** 2 * size
+        return eps ** (2 * _LINEAR_DIGITS) * size
 
     @property
     def _is_plainly_inexact(self) -> bool:
