@@ -27,6 +27,8 @@ def calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     if operation in (operator.lshift, operator.rshift):
         shift = operator.mul if operation is operator.lshift else operator.floordiv
         return calculate(shift, left, calculate(operator.pow, 2, right))
+    if _cannot_wrap(operation, left, right):
+        return operation(left, right)
     result = operation(as_floats(left), as_floats(right))
     if operation is operator.truediv or not (_is_integer(left) and _is_integer(right)):
         return result
@@ -41,6 +43,18 @@ def calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     return result if np.isnan(numbers).any() else result.astype(np.int64)
 
 
+def _cannot_wrap(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+    """A quick bound, for the usual case of small integers without gaps."""
+    if not all(type(side) is int or getattr(side, "dtype", None) == np.int64 for side in (left, right)):
+        return False
+    first, second = (
+        max(-float(np.min(side, initial=0)), float(np.max(side, initial=0))) for side in map(np.asarray, (left, right))
+    )
+    if operation is operator.pow:
+        return type(right) is int and right >= 0 and np.float64(first) ** second < _FITS_INT64
+    return operation in (operator.add, operator.sub, operator.mul) and (first + 1) * (second + 1) < _FITS_INT64
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int) or kind_of(value) in ("b", "i", "u")
 
@@ -49,31 +63,27 @@ def _integer_type(values: Any) -> Any:
     return np.int64 if isinstance(values.dtype, np.dtype) else "Int64"
 
 
-def call_without_wrapping(call: Callable[[Callable[[Any], Any]], Any]) -> Any:
+def call_without_wrapping(call: Callable[[Callable[[Any], Any] | None], Any]) -> Any:
     """The result of a function of integers, whose own arithmetic is out of sight.
 
-    `call(convert)` calls it on converted arguments. Its result on integers stands if floats give the same. If they
-    do not, either the integers wrapped or the floats rounded, and Python's unbounded integers decide.
+    `call(convert)` calls it with its integers converted. Its result on integers stands if floats give the same. If
+    they do not, either the integers wrapped or the floats rounded, and Python's unbounded integers decide.
     """
     try:
-        rounded = call(integers_as_floats)
+        rounded = call(as_floats)
     except REFUSALS:
-        return call(lambda values: values)
+        return call(None)
     try:
-        exact = call(lambda values: values)
+        exact = call(None)
         if not kind_of(rounded):
             return rounded if isinstance(rounded, (pd.api.typing.SeriesGroupBy, pd.DataFrame, dict)) else exact
         if same_values(exact, rounded, 0):
             return exact
         if kind_of(rounded) == "f" and np.isinf(rounded).any():
             return rounded
-        return call(lambda values: as_objects(values) if kind_of(values) in ("i", "u") else values)
+        return call(as_objects)
     except REFUSALS:
         return rounded
-
-
-def integers_as_floats(values: Any) -> Any:
-    return as_floats(values) if kind_of(values) in ("i", "u") else values
 
 
 def as_objects(values: Any) -> Any:
@@ -86,6 +96,8 @@ def same_values(first: Any, second: Any, tolerance: float) -> bool:
     if first.shape != second.shape:
         return False
     if first.dtype.kind == second.dtype.kind == "f":
+        if np.array_equal(first, second):
+            return True
         rounding = tolerance * 1e-3 * np.abs(first).max(initial=0, where=np.isfinite(first))
         return bool(np.allclose(first, second, tolerance, rounding, equal_nan=True))
     present = ~pd.isna(first)
@@ -124,9 +136,9 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return select([condition], [if_true], if_false)
 
 
-def replace_where(method: Callable[..., Any], condition: Any, *args: Any, **options: Any) -> Any:
+def replace_where(method: Callable[..., Any], cond: Any, *args: Any, **options: Any) -> Any:
     """A series's `where` or `mask`, but missing where the condition is."""
-    holds, missing = _decided(condition)
+    holds, missing = _decided(cond)
     return blanked(method(holds, *args, **options), missing)
 
 

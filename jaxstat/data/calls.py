@@ -1,76 +1,204 @@
-"""What a call in a formula does with missing values and with other rows, judged by the names that it uses."""
+"""Calling a function or a method on a formula's operands, whatever their gaps, groups and integer types."""
 
-import re
-from collections.abc import Iterable
-from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
-_LIBRARIES = frozenset({"numpy", "pandas", "scipy", "jax", "formulaic", "sklearn", "statsmodels", "jaxstat"})
-_EMPTY_CELL = CellType()
+import numpy as np
+import pandas as pd
+from formulaic import FactorValues
 
-_ABOUT_MISSING = re.compile(
-    r"(is|not)_?(na|nan|nat|null)|isfinite|na|nat|nan.*|na_.*|fm(ax|in)|combine_first|.*(fill|impute|missing).*", re.I
-)
-WINDOWS = frozenset({"rolling", "expanding", "ewm"})
-GROUPED_IN_PANDAS = frozenset(
-    {"shift", "diff", "pct_change", "cumsum", "cumprod", "cummax", "cummin", "ffill", "bfill", *WINDOWS}
-)
-_IN_SEQUENCE = GROUPED_IN_PANDAS | {
-    *("lag", "cumcount", "interpolate", "nancumsum", "nancumprod", "cumulative_sum", "accumulate"),
-    *("roll", "ediff1d", "gradient", "convolve", "lfilter"),
-}
-COMPARING = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "between", "isin", "cut", "replace", "map"})
-"""These take their operands as they are, since a wider type could change which values are equal."""
-WITHOUT_ARITHMETIC = COMPARING | {
-    *("astype", "isna", "notna", "isnull", "notnull", "fillna", "where", "mask", "clip"),
-    *("lag", "shift", "ffill", "bfill", "select", "to_numpy", "copy"),
-}
-"""Integers are safe in these, unless they are given a function."""
-ADDING = frozenset({"add", "sub", "mul", "radd", "rsub", "rmul", "diff", "cumsum", "pow"})
-DIVIDING = frozenset({"div", "divide", "truediv", "floordiv", "rdiv", "rtruediv", "mod", "pow", "rpow"})
-"""pandas hides the floating-point errors of these."""
-ROW_BY_ROW = (WITHOUT_ARITHMETIC | ADDING | DIVIDING | {"abs", "round", "exp10"}) - _IN_SEQUENCE - {"cut", "astype"}
+from jaxstat.data import arithmetic, vocabulary
+from jaxstat.data.operands import as_floats, as_integers, blanked, is_whole, kind_of, retyped
+from jaxstat.errors import DataError
+
+_ARRAYS = (pd.Series, pd.DataFrame, pd.Categorical, np.ndarray)
 
 
-def handles_missing(words: Iterable[str]) -> bool:
-    """Whether it fills or flags missing values. Any other call's value at one, such as `False`, is an accident."""
-    return any(map(_ABOUT_MISSING.fullmatch, words))
+class Rows(NamedTuple):
+    """Those that an expression is evaluated on."""
+
+    length: int
+    groups: np.ndarray | None
+
+    def fit(self, value: Any) -> bool:
+        """Whether it is an array with an entry for each."""
+        return isinstance(value, _ARRAYS) and value.shape[:1] == (self.length,)
+
+    def missing_in(self, values: Any) -> np.ndarray:
+        """Those that any of these lacks."""
+        missing = np.zeros(self.length, bool)
+        for value in filter(self.fit, values):
+            mask = np.asarray(pd.isna(value.__wrapped__ if isinstance(value, FactorValues) else value))
+            missing |= mask.any(tuple(range(1, mask.ndim)))
+        return missing
 
 
-def runs_in_sequence(words: Iterable[str]) -> bool:
-    """Whether it reads the rows before or after each row."""
-    return not _IN_SEQUENCE.isdisjoint(words)
+class Call(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    inputs: list[Any]
+    from_rows: list[bool]
+    """Which inputs were made from columns. Another may have as many entries by chance."""
+    words: set[str]
+    """The names that tell what it does."""
+    is_opaque: bool = False
+    """Whether it runs code of the caller's, or of a library that is not known here."""
+    keeps_groups: bool = False
+    """Whether it stays within the groups by itself."""
+
+    def operands(self, rows: Rows) -> list[Any]:
+        """The inputs that have an entry for each row, those in lists too."""
+        made = [value for value, own in zip(self.inputs, self.from_rows, strict=True) if own]
+        return list(filter(rows.fit, _flat(made)))
 
 
-def words_of(function: Any, seen: set[int] | None = None) -> set[str]:
-    """Its name and, if the caller wrote it, the names in its code and in the functions that it uses."""
-    seen = set() if seen is None else seen
-    if id(function) in seen or not callable(function):
-        return set()
-    seen.add(id(function))
-    if isinstance(function, partial):
-        return words_of(function.func, seen) | set(function.keywords)
-    words = {getattr(function, "__name__", "")}
-    if isinstance(function, MethodType):
-        return words | words_of(function.__func__, seen)
-    if not isinstance(function, FunctionType):
-        inner = getattr(function, "pyfunc", None) or getattr(function, "__wrapped__", type(function).__call__)
-        return words | words_of(inner, seen) if isinstance(inner, FunctionType) else words
-    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
-        return words
-    names = words_in_code(function.__code__)
-    closure = (cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL)
-    for used in (*map(function.__globals__.get, names), *closure):
-        words |= words_of(used, seen)
-    return words | names
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for part in value:
+            yield from _flat(part)
+    else:
+        yield value
 
 
-def words_in_code(code: CodeType) -> set[str]:
-    words = {name.removesuffix("()") for name in code.co_names}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            words |= words_in_code(constant)
-        elif isinstance(constant, tuple):  # The names of a call's keywords
-            words |= {"fill_value", "na"}.intersection(word for word in constant if isinstance(word, str))
-    return words
+def perform(call: Call, rows: Rows) -> Any:
+    """It is missing where an operand is, unless the call sees to missing values or reads other rows."""
+    operands = call.operands(rows)
+    missing = rows.missing_in(values for values in operands if values.ndim == 1)
+    in_sequence = vocabulary.runs_in_sequence(call.words)
+    if in_sequence and operands and rows.groups is not None and not call.keeps_groups:
+        members = pd.Series(rows.groups).groupby(rows.groups).indices.values()
+        result = _in_parts(call, rows, list(members))
+    else:
+        try:
+            result = _attempt(call, rows, None)
+        except arithmetic.REFUSALS:
+            if in_sequence or not missing.any():
+                raise
+            result = _in_parts(call, rows, [np.flatnonzero(~missing)])
+    result = tidy(result, operands, rows)
+    if in_sequence or vocabulary.handles_missing(call.words) or not rows.fit(result):
+        return result
+    if isinstance(result, FactorValues):
+        return FactorValues(blanked(result.__wrapped__, missing), metadata=result.__formulaic_metadata__)
+    return blanked(result, missing)
+
+
+def _in_parts(call: Call, rows: Rows, parts: list[np.ndarray]) -> Any:
+    """Its results on some sets of rows, joined; missing in any other row."""
+    pieces = []
+    for positions in parts:
+        result = _attempt(call, rows, positions)
+        piece = pd.DataFrame(result) if isinstance(result, dict) or np.ndim(result) > 1 else pd.Series(result)
+        if len(piece) != len(positions):
+            raise DataError(f"it has {len(piece)} values for {len(positions)} rows")
+        pieces.append(piece.set_axis(positions))
+    joined = pd.concat(pieces).reindex(pd.RangeIndex(rows.length))
+    return retyped(joined) if joined.ndim == 1 else joined
+
+
+def _attempt(call: Call, rows: Rows, positions: np.ndarray | None) -> Any:
+    """On the rows at some `positions`, or on all."""
+    run = partial(_run, call, rows, positions)
+    if not any(kind_of(values) in ("i", "u") for values in call.operands(rows)):
+        return run(None)
+    if call.is_opaque or call.name not in vocabulary.WITHOUT_ARITHMETIC:
+        return arithmetic.call_without_wrapping(run)
+    try:
+        return run(None)
+    except TypeError:  # Nullable integers cannot be filled with a fraction.
+        return run(as_floats)
+
+
+def _run(call: Call, rows: Rows, positions: np.ndarray | None, convert_integers: Callable[[Any], Any] | None) -> Any:
+    def prepared(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(map(prepared, value))
+        if not rows.fit(value):
+            return value
+        value = _widened(_taken(value, positions), call.name in vocabulary.COMPARING and not call.is_opaque)
+        if convert_integers is not None and kind_of(value) in ("i", "u"):
+            value = convert_integers(value)
+        return value.copy() if call.is_opaque else value  # It may write to its argument.
+
+    inputs = [prepared(value) if own else value for value, own in zip(call.inputs, call.from_rows, strict=True)]
+    result = call.function(*inputs)
+    if isinstance(result, pd.Series):
+        result = _in_row_order(result, rows.length if positions is None else len(positions), inputs)
+    return retyped(result) if kind_of(result) and np.ndim(result) == 1 and call.name != "astype" else result
+
+
+def _taken(values: Any, positions: np.ndarray | None) -> Any:
+    if positions is None:
+        return values
+    if isinstance(values, (pd.Series, pd.DataFrame)):
+        return values.iloc[positions].reset_index(drop=True)
+    return values[positions]
+
+
+def _widened(values: Any, keep_floats: bool) -> Any:
+    """In 64 bits, and in NumPy's own type if nothing is missing."""
+    kind = kind_of(values)
+    if kind == "f":
+        return values if keep_floats else as_floats(values)
+    if kind not in ("b", "i", "u") or values.dtype in (np.int64, np.uint64, np.bool_):
+        return values
+    if pd.isna(values).any():
+        return values if kind == "b" else values.astype("Int64")
+    return values.astype(bool if kind == "b" else np.int64)
+
+
+def _in_row_order(result: pd.Series, length: int, inputs: list[Any]) -> pd.Series:
+    """pandas returns a window within groups sorted by group, with each row's position last in the index."""
+    index = pd.RangeIndex(length)
+    if result.index.equals(index) or not (len(result) == length or result.index.nlevels > 1):
+        return result
+    labels = result.index.get_level_values(-1)
+    # A lookup, such as `table.loc[k]`, is in order already, and is labelled with its keys.
+    is_lookup = any(isinstance(keys, pd.Series) and labels.equals(pd.Index(keys)) for keys in inputs)
+    if labels.is_unique and labels.isin(index).all() and not is_lookup:
+        return result.set_axis(labels).reindex(index)
+    return result.set_axis(index) if len(result) == length else result
+
+
+def tidy(result: Any, operands: list[Any], rows: Rows) -> Any:
+    """As an array, of the type that it would have without gaps."""
+    if isinstance(result, FactorValues):
+        return result
+    if isinstance(result, list) and len(result) == rows.length and all(map(np.isscalar, result)):
+        result = pd.Series(result)
+    elif hasattr(result, "__array__") and not isinstance(result, (*_ARRAYS, np.generic)):
+        result = np.asarray(result)
+    if not rows.fit(result) or kind_of(result) != "f" or result.ndim > 1:
+        return result
+    if operands and not any(kind_of(values) == "f" for values in operands):
+        numbers = np.asarray(as_floats(result))
+        if np.isnan(numbers).any() and is_whole(numbers):
+            return as_integers(numbers)
+    return result if isinstance(result.dtype, np.dtype) else as_floats(result)
+
+
+def call_method(owner: Any, path: tuple[str, ...], rows: Rows, /, *args: Any, **options: Any) -> Any:
+    """`path` is such as `("shift",)` or `("str", "upper")`."""
+    name = path[0]
+    if not isinstance(owner, pd.Series):
+        return reduce(getattr, path, owner)(*args, **options)
+    if name in ("fillna", "where", "mask") and isinstance(owner.dtype, pd.CategoricalDtype):
+        # As text would, a categorical takes a new label for its missing values.
+        labels = [value for value in (*args, *options.values()) if np.isscalar(value) and pd.notna(value)]
+        owner = owner.cat.add_categories([label for label in labels if label not in owner.dtype.categories])
+    if name in ("where", "mask") and not callable(args[0] if args else options.get("cond")):
+        return arithmetic.replace_where(getattr(owner, name), *args, **options)
+    if name == "isin" and lists_missing(*args, **options):
+        return owner.isin(*args, **options) | owner.isna()
+    if rows.groups is not None and rows.fit(owner):
+        if name in vocabulary.GROUPED_IN_PANDAS:
+            owner = owner.groupby(rows.groups)
+        elif name == "groupby" and args:
+            keys = args[0] if isinstance(args[0], list) else [args[0]]
+            args = ([rows.groups, *keys], *args[1:])
+    return reduce(getattr, path, owner)(*args, **options)
+
+
+def lists_missing(values: Any) -> bool:
+    return isinstance(values, (list, tuple, set)) and any(pd.isna(value) is True for value in values)

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,13 +11,22 @@ import numpy as np
 import pandas as pd
 
 from jaxstat.data.columns import Column
-from jaxstat.data.evaluation import Setting, undefined_error
+from jaxstat.data.evaluation import Setting
 from jaxstat.data.expressions import read_expression
 from jaxstat.data.formula import Side, Variable
 from jaxstat.data.frames import Frame
 from jaxstat.data.limits import check_design_size
 from jaxstat.data.materialize import Block, build, lay_out, level_codes
-from jaxstat.data.operands import ColumnType, type_of, unseen_level_error
+from jaxstat.data.operands import ColumnType, unseen_level_error
+from jaxstat.data.rows_in_use import (
+    Sample,
+    complete_rows,
+    evaluate_side,
+    infinite_rows,
+    no_rows_error,
+    refuse_infinite_data,
+    refuse_undefined,
+)
 from jaxstat.data.transforms import State
 from jaxstat.data.values import Values, agree, as_factor, evaluate, factor_column, reach_of, rows_of
 from jaxstat.errors import DataError
@@ -120,7 +128,7 @@ class Coding:
             return frame.matrix(self.columns).T
         check_rowwise(self, frame)
         values = self.values(frame, groups)
-        complete = _complete(values, np.ones(len(frame), bool))
+        complete = complete_rows(values, np.ones(len(frame), bool))
         if not complete.any():
             return np.full((len(frame), len(self.names) - self.intercept), np.nan)
         codes = level_codes(values, self.levels)
@@ -147,8 +155,8 @@ class Coding:
         """The rows that an expression makes infinite, as `log(0)` does. An infinite value in the data is an error."""
         infinite = np.zeros(len(frame), bool)
         for found in values.values():
-            infinite |= _infinite(found)
-        _refuse_infinite([frame[name] for name in self.columns], infinite, "new row")
+            infinite |= infinite_rows(found)
+        refuse_infinite_data([frame[name] for name in self.columns], infinite, "new row")
         return infinite
 
     def _check_witnesses(self) -> None:
@@ -174,64 +182,16 @@ def check_rowwise(coding: Coding, frame: Frame, *_: Any) -> None:
         )
 
 
-class Sample(NamedTuple):
-    """What decides the rows in use, besides the formula's own terms."""
-
-    usable: np.ndarray
-    """Where the response and the row options are present."""
-    freq: np.ndarray | None = None
-    """How many rows each stands for; zero if it has no weight."""
-    groups: np.ndarray | None = None
-
-
-class Evaluated(NamedTuple):
-    """One side of a formula on the fit's rows."""
-
-    values: dict[str, Values]
-    complete: np.ndarray
-    candidates: np.ndarray
-    """The rows that have weight, and that only an expression could drop."""
-    columns: dict[str, Column]
-    types: dict[str, ColumnType]
-    setting: Setting
-
-
-def evaluate_side(side: Side, frame: Frame, context: Mapping[str, Any], sample: Sample) -> Evaluated:
-    """Every variable on all the rows, having learnt from those that turn out to be in use."""
-    columns = {name: frame[name] for name in side.columns_in(frame)}
-    types = {name: type_of(columns[name]) for name in side.values if name in columns}
-    freq = np.ones(len(frame)) if sample.freq is None else sample.freq
-    candidates = sample.usable & (freq > 0)
-    for name in side.lookups:
-        columns[name].refuse_numbers_as_text()
-        candidates = candidates & ~columns[name].missing
-    values: dict[str, Values] = {}
-    learners: list[Variable] = []
-    learnt: dict[str, State] = {}
-    setting = Setting(len(frame), context, learnt, np.where(candidates, freq, 0), sample.groups)
-    if not candidates.any():
-        raise no_rows_error({name: column.missing for name, column in columns.items()})
-    for variable in side.variables:
-        try:
-            values[variable.name] = found = evaluate(variable, columns, types, setting)
-        except DataError as error:
-            if any(column.missing.all() for column in columns.values()):
-                raise no_rows_error({name: column.missing for name, column in columns.items()}) from error
-            raise
-        learners += [variable] * bool(found.evaluation and found.evaluation.learns)
-    complete = _complete(values, sample.usable)
-    if learners and (candidates & ~complete).any() and (candidates & complete).any():
-        setting = setting._replace(learnt={}, freq=np.where(candidates & complete, freq, 0))
-        values |= {variable.name: evaluate(variable, columns, types, setting) for variable in learners}
-        complete &= _complete(values, sample.usable)
-    return Evaluated(values, complete, candidates, columns, types, setting)
-
-
 def learn_coding(
-    side: Side, frame: Frame, scope: Mapping[str, Any], usable: np.ndarray, *weighting: Any
+    side: Side,
+    frame: Frame,
+    scope: Mapping[str, Any],
+    usable: np.ndarray,
+    freq: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> tuple[Coding, np.ndarray]:
-    """The coding and the design. `usable` and the rest are the fields of a `Sample`."""
-    sample, context = Sample(usable, *weighting), side.context_in(frame, scope)
+    """The coding and the design. The last three arguments are the fields of a `Sample`."""
+    sample, context = Sample(usable, freq, groups), side.context_in(frame, scope)
     if side.plain is not None and not any(frame[name].is_categorical for name in side.plain):
         check_design_size(len(frame), dict.fromkeys(side.plain, 1))
         coding = Coding.plain(side.plain, side.intercept, [name for name in side.plain if frame[name].is_time])
@@ -247,7 +207,9 @@ def learn_coding(
     for found in values.values():
         _refuse_numbers_as_text(found, columns)
         if found.evaluation is not None and found.evaluation.learns:
-            _refuse_infinite([columns[name] for name in found.evaluation.operands], in_use & _infinite(found), "row")
+            refuse_infinite_data(
+                [columns[name] for name in found.evaluation.operands], in_use & infinite_rows(found), "row"
+            )
     blocks, names, levels = lay_out(side.terms, side.intercept, values, in_use)
     codes = level_codes(values, levels)
     for positions in codes.values():
@@ -256,7 +218,7 @@ def learn_coding(
     if any(len(block.term.variables) > 1 for block in blocks):
         # An infinite value times zero would pass for a missing one.
         spoilt = in_use & np.isnan(design).any(1)
-        _refuse_infinite(list(columns.values()), spoilt, "row")
+        refuse_infinite_data(list(columns.values()), spoilt, "row")
         for row in np.flatnonzero(spoilt)[:1]:
             raise DataError(f"'{names[side.intercept + np.isnan(design[row]).argmax()]}' is infinite in row {row}")
     reaches = {v.name: reach_of(v, values[v.name], columns, types) for v in side.variables}
@@ -288,7 +250,7 @@ def _witnesses(
     in_use: np.ndarray,
 ) -> list[Witness]:
     """A copy of a function still shares modules, classes and files with the caller, who may change them."""
-    shared = {name for name, value in setting.context.items() if may_change(value)}
+    shared = {name for name, value in setting.context.items() if _may_change(value)}
     if not shared:
         return []
     rows = np.flatnonzero(in_use)
@@ -305,7 +267,7 @@ def _witnesses(
     return witnesses
 
 
-def may_change(value: Any) -> bool:
+def _may_change(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] not in ("numpy", "pandas", "scipy", "math", "jax")
     return not isinstance(value, (int, float, str, np.generic, np.ndarray, np.ufunc))
@@ -317,48 +279,10 @@ def recode(
     """Each term's columns in a model of these `terms` alone. Transforms keep what they learnt, and factors do not."""
     if sum_coded:
         values = {n: v._replace(columns=(2 * v.columns[0] - 1,)) if v.kind == "b" else v for n, v in values.items()}
-    complete = _complete(values, in_use)
+    complete = complete_rows(values, in_use)
     blocks, _, levels = lay_out(terms, coding.intercept, values, complete, sum_coded)
     codes = level_codes(values, levels)
     return [build([block], values, codes, complete) for block in blocks]
-
-
-def no_rows_error(missing: Mapping[str, np.ndarray]) -> DataError:
-    empty = [f"'{name}'" for name, mask in missing.items() if len(mask) and mask.all()]
-    cause = f"{', '.join(empty)} is missing in every row" if empty else "every row has a missing value or weight zero"
-    return DataError(f"there are no rows to fit: {cause}")
-
-
-def _complete(values: Mapping[str, Values], usable: np.ndarray) -> np.ndarray:
-    complete = usable.copy()
-    for found in values.values():
-        complete &= ~found.missing
-    return complete
-
-
-def refuse_undefined(side: Evaluated) -> None:
-    """Dropping a row in which a term is undefined, and which nothing else drops, would lose data unasked."""
-    undefined = {name: found.undefined for name, found in side.values.items()}
-    if not any(rows.any() for rows in undefined.values()):
-        return
-    kept = side.candidates.copy()
-    for name, found in side.values.items():
-        kept &= ~found.missing | undefined[name]
-    for name, rows in undefined.items():
-        _refuse_infinite(list(side.columns.values()), rows & kept, "row")
-        for row in np.flatnonzero(rows & kept)[:1]:
-            raise undefined_error(name, row)
-
-
-def _infinite(values: Values) -> np.ndarray:
-    return reduce(np.logical_or, map(np.isinf, values.columns))
-
-
-def _refuse_infinite(columns: list[Column], rows: np.ndarray, title: str) -> None:
-    for column in columns if rows.any() else ():
-        if column.values.dtype.kind == "f":
-            for row in np.flatnonzero(rows & np.isinf(column.values))[:1]:
-                raise DataError(f"'{column.name}' is infinite in {title} {row}")
 
 
 def _refuse_numbers_as_text(values: Values, columns: Mapping[str, Column]) -> None:

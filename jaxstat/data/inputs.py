@@ -169,9 +169,10 @@ def _from_formula(
     scope: Mapping[str, Any],
     several: bool,
 ) -> tuple[Array, Array, Labels]:
-    from jaxstat.data.coding import Sample, learn_coding
+    from jaxstat.data.coding import learn_coding
     from jaxstat.data.formula import parse
     from jaxstat.data.responses import formula_response
+    from jaxstat.data.rows_in_use import Sample
 
     taken = {column for _, column in named}
     left, right = parse(formula, [name for name in frame.names if name not in taken])
@@ -207,7 +208,7 @@ def _from_formula(
 
 def _present(fields: dict[str, Array], usable: np.ndarray, of_batches: bool) -> np.ndarray:
     """The `usable` rows in which every field has a value, for some member if batches count."""
-    from jaxstat.data.coding import no_rows_error
+    from jaxstat.data.rows_in_use import no_rows_error
 
     for name, values in fields.items():
         if not is_traced(values) and values.shape[-1:] == usable.shape and (values.ndim == 1 or of_batches):

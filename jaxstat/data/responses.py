@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxstat.data.coding import Sample, evaluate_side, refuse_undefined
 from jaxstat.data.columns import MISSING_MARKS, Column
 from jaxstat.data.formula import Side
 from jaxstat.data.frames import Frame
+from jaxstat.data.rows_in_use import Sample, evaluate_side, refuse_undefined
 from jaxstat.errors import DataError
 
 

@@ -137,7 +137,7 @@ class Learner:
     def apply(self, values: Any, freq: np.ndarray | None, state: State, args: Any, options: dict[str, Any]) -> Any:
         if isinstance(values, dict):
             return {key: self.apply(v, freq, state.setdefault(key, {}), args, options) for key, v in values.items()}
-        x = np.asarray(as_floats(_in_days(values)), np.float64)
+        x = np.asarray(as_floats(in_days(values)), np.float64)
         if freq is not None:
             freq = np.where(np.isfinite(x).reshape(len(x), -1).all(1), freq, 0)
             if not (state or freq.any()):
@@ -160,7 +160,7 @@ class CallersLearner(Learner):
         return self._transform(values.copy(), *args, **options, _state=deepcopy(state))
 
 
-def _in_days(values: Any) -> Any:
+def in_days(values: Any) -> Any:
     return days(values) if kind_of(values) in ("m", "M") else values
 
 

@@ -192,7 +192,8 @@ def reach_of(
             return None
 
     present = np.flatnonzero(~values.missing)
-    order = present[np.argsort(values.columns[-1][present], kind="stable")]
+    ends = [min(_PROBE_ROWS, len(present)) - 1, max(len(present) - _PROBE_ROWS, 0)]
+    order = present[np.argpartition(values.columns[-1][present], ends)] if len(present) else present
     filled = present[np.any([column.missing[present] for column in columns.values()], 0)] if columns else present[:0]
     probes = [rows for rows in (order[-_PROBE_ROWS:][::-1], order[:_PROBE_ROWS], filled[:1]) if len(rows)]
     if all((found := alone(rows)) is not None and agree(found, table[rows]) for rows in probes):

@@ -91,7 +91,11 @@ def response_curve(
     x = next((name for name, (_, levels) in columns.items() if levels is None), next(iter(columns))) if x is None else x
     for name in (x, *(at or {})):
         check_choice("the predictor", name, columns)
-    used, (values, levels) = fit._rows_in_use, columns[x]
+    coding = fit._static.labels.coding
+    for name in coding.lagged if coding else ():
+        raise DataError(f"'{name}' reads other rows, so the mean is no curve in one row's values; make it a column")
+    values, levels = columns[x]
+    used = fit._rows_in_use & ~np.isnan(values)  # A term may have filled a missing value.
     grid = np.linspace(values[used].min(), values[used].max(), 200) if levels is None else np.unique(values[used])
     rows = rows_at(fit, columns, used, {x: grid}, at or {})
     # The curve is for a typical offset and weight, and the data are as they were.
@@ -159,6 +163,7 @@ def rows_at(fit: Fit, columns: dict[str, Any], used: np.ndarray, grid: dict[str,
 
 
 def _typical(values: np.ndarray, levels: list | None) -> Any:
+    values = values[~np.isnan(values)]
     return np.quantile(values, 0.5, method="lower") if levels is None else np.bincount(values.astype(int)).argmax()
 
 
