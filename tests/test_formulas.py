@@ -62,6 +62,10 @@ def tag(values):
     return "n" + values.astype(str)
 
 
+def looked_up(keys):
+    return pd.Series([0, 3, 1, 4, 9]).loc[keys]
+
+
 def change(values):
     return values - values.shift()
 
@@ -85,6 +89,7 @@ TERMS = {
     "I(x.isna() | (x > 5))": lambda d: ~(d.x <= 5),
     "I((x > 5).fillna(False))": lambda d: d.x > 5,
     "flag.fillna(False)": lambda d: d.flag.eq(True),
+    "k.isin([1, np.nan])": lambda d: ~(d.k > 1),
     "filled(x)": lambda d: d.x.fillna(0),
     "g.fillna('none')": lambda d: d.g.fillna("none"),
     "grade.fillna('none')": lambda d: d.grade.cat.add_categories("none").fillna("none"),
@@ -109,6 +114,8 @@ TERMS = {
     "above(x)": lambda d: known(d.x > 5, d.x),
     "I([1 if v > 5 else 0 for v in x])": lambda d: known(d.x > 5, d.x),
     "g.isin(['a', 'b'])": lambda d: known(d.g != "c", d.g),
+    "np.isin(k, [1, 2])": lambda d: known(d.k < 3, d.k),
+    "looked_up(k)": lambda d: d.k.map({1: 3, 2: 1, 3: 4, 4: 9}),
     "g.str.startswith('a')": lambda d: known(d.g == "a", d.g),
     "g.map({'a': 1, 'b': 4})": lambda d: d.g.map({"a": 1, "b": 4}),
     "g.map(lambda word: word.upper())": lambda d: d.g,
@@ -148,6 +155,7 @@ SEQUENCES = {
     "k.rolling(2, min_periods=1).max()": lambda d: d.k.rolling(2, min_periods=1).max(),
     "x.ewm(span=3).mean()": lambda d: d.x.ewm(span=3).mean(),
     "x.groupby(f).shift()": lambda d: d.x.groupby(d.f).shift(),
+    "x.groupby(g).rolling(2).sum()": lambda d: d.x + d.x.groupby(d.g).shift(),
     "change(x)": lambda d: d.x.diff(),
 }
 
@@ -305,6 +313,7 @@ def test_an_undefined_value_in_a_dropped_row_is_none(d):
     [
         "x.fillna(x.mean())",
         "x.rank()",
+        "g.str.get_dummies().iloc[:, 1:]",
         "x.rank().diff()",
         "I(x.diff() / x.std())",
         "x.groupby(g).transform('mean')",
@@ -317,6 +326,24 @@ def test_a_term_that_reads_all_the_rows_cannot_predict(d, term):
     fit = js.lm(f"y ~ {term}", d)
     with pytest.raises(js.DataError, match="depends on all the rows"):
         fit.predict(d[:5])
+
+
+def test_new_rows_of_another_kind_are_refused(d):
+    fit = js.lm("y ~ I(k == 2) + I(g == 'a')", d)
+    close(fit.predict(d.astype({"k": "category"})), fit.fitted)
+    for name, value in (("k", "two"), ("g", 2)):
+        with pytest.raises(js.DataError, match=f"'{name}' must hold"):
+            fit.predict(d.assign(**{name: value}))
+
+
+def test_a_curve_passes_over_filled_values_and_refuses_lags(gappy):
+    fit = js.lm("y ~ x.fillna(0) + g.fillna('none')", gappy)
+    x, y = js.plot.response_curve(fit, at={"g": "a"}).lines[-1].get_data()
+    close(y, fit.coef[0] + fit.coef[1] * x)
+    assert np.isfinite(js.plot.response_curve(fit).lines[-1].get_data()).all()
+    js.plot.diagnostics(fit)
+    with pytest.raises(js.DataError, match="reads other rows"):
+        js.plot.response_curve(js.lm("y ~ lag(x)", gappy))
 
 
 def test_options_that_summarize_the_rows_are_learnt(d):

@@ -51,7 +51,7 @@ def _cannot_wrap(operation: Callable[[Any, Any], Any], left: Any, right: Any) ->
         max(-float(np.min(side, initial=0)), float(np.max(side, initial=0))) for side in map(np.asarray, (left, right))
     )
     if operation is operator.pow:
-        return type(right) is int and right >= 0 and np.float64(first) ** second < _FITS_INT64
+        return type(right) is int and right >= 0 and bool(np.float64(first) ** second < _FITS_INT64)
     return operation in (operator.add, operator.sub, operator.mul) and (first + 1) * (second + 1) < _FITS_INT64
 
 

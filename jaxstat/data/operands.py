@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxstat.data.columns import Column
+from jaxstat.data.columns import Column, read_column
 from jaxstat.data.spelling import Positions
 from jaxstat.errors import DataError
 
@@ -44,7 +44,13 @@ def operand(column: Column, wanted: ColumnType) -> pd.Series:
     values, missing = column.values, column.missing
     if wanted.kind == "category":
         return pd.Series(_in_categories(column, wanted), copy=False)
-    if column.is_categorical or (wanted.kind == "text" and missing.all()):
+    if column.is_categorical and wanted.kind != "text":
+        column = read_column(np.asarray(values, object), column.name)
+        values = column.values
+    if column.is_categorical != (wanted.kind == "text") and not missing.all():
+        column.refuse_numbers_as_text()
+        raise DataError(f"'{column.name}' must hold {'numbers' if column.is_categorical else 'text'}, as in the fit")
+    if wanted.kind == "text":
         return pd.Series(np.asarray(values, object), dtype=object, copy=False)
     if column.is_time:
         return _in_zone(pd.Series(values, copy=False), wanted.zone)

@@ -15,6 +15,7 @@ from formulaic.transforms import TRANSFORMS as FORMULAIC
 from formulaic.transforms.hashed import md5_to_int
 
 from jaxstat.data.columns import days
+from jaxstat.data.limits import check_width
 from jaxstat.data.operands import as_floats, blanked, kind_of
 from jaxstat.errors import DataError
 
@@ -43,6 +44,7 @@ def _standardize(x: np.ndarray, freq: Any, state: State, center: Any = True, res
 
 
 def _poly(x: np.ndarray, freq: Any, state: State, degree: int = 1, raw: bool = False) -> Any:
+    check_width(degree)
     if not (state or raw):
         counted, freq = x[freq > 0], freq[freq > 0]
         if len(np.unique(counted[:1000])) <= degree and (distinct := len(np.unique(counted))) <= degree:
@@ -72,6 +74,7 @@ def _bs(
     upper_bound: float | None = None,
     extrapolation: str = "na",
 ) -> Any:
+    check_width(df or 0)
     if not state:
         if df is not None and knots is not None:
             raise DataError("bs() takes df or knots, not both")
@@ -86,13 +89,15 @@ def _bs(
             inner = _quantiles(x[counted], freq[counted], np.linspace(0, 1, count + 2)[1:-1]).tolist()
         padded = np.pad(np.array([lower, *inner, upper], float), degree, "edge")
         state.update(lower_bound=float(lower), upper_bound=float(upper), knots=padded.tolist())
+    outside = (x < state["lower_bound"]) | (x > state["upper_bound"])
     if extrapolation == "raise" and freq is not None:
-        x = np.where(freq > 0, x, np.where((x < state["lower_bound"]) | (x > state["upper_bound"]), np.nan, x))
+        x = np.where(outside & (freq == 0), np.nan, x)
     options = {"degree": degree, "include_intercept": include_intercept, "extrapolation": extrapolation}
     basis = FORMULAIC["bs"](x, **options, _state=state)
-    outside = (extrapolation == "na") & ((x < state["lower_bound"]) | (x > state["upper_bound"]))
+    # Formulaic's basis of degree 0 is zero at a missing value.
+    missing = np.isnan(x) | (outside & (extrapolation == "na"))
     for column in basis.values():
-        column[outside | np.isnan(x)] = np.nan
+        column[missing] = np.nan
     return basis
 
 
@@ -112,6 +117,7 @@ def _cubic_spline(name: str) -> Callable[..., Any]:
     spline = FORMULAIC[name]
 
     def transform(x: np.ndarray, freq: Any, state: State, *args: Any, **options: Any) -> Any:
+        check_width((args[0] if args else options.get("df")) or 0)
         if not state:
             counted = x[freq > 0]
             # The knots are quantiles of the distinct values, so only a centring constraint depends on frequencies.
