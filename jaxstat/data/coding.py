@@ -3,8 +3,9 @@
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,12 +97,6 @@ class Coding:
     def is_plain(self) -> bool:
         return self.blocks is None
 
-    @property
-    def spec(self) -> Any:
-        """`is_plain` and `levels`, in the form of formulaic's `ModelSpec`."""
-        encoders = {name: (None, {"categories": levels}) for name, levels in self.levels.items()}
-        return None if self.is_plain else SimpleNamespace(encoder_state=encoders)
-
     def factor_of(self, name: str) -> str | None:
         """The factor, `g` or `C(g, ...)`, whose levels are this column's values."""
         for variable in self.variables:
@@ -169,7 +164,7 @@ class Coding:
                 )
 
 
-def check_rowwise(coding: Coding, frame: Frame, *_: Any) -> None:
+def check_rowwise(coding: Coding, frame: Frame) -> None:
     """Refuse to code new rows if a term depends on all the rows at once. If that is not known, `frame` is tried."""
     pooled = coding.pooled
     if pooled is None:
@@ -270,7 +265,9 @@ def _witnesses(
 def _may_change(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] not in ("numpy", "pandas", "scipy", "math", "jax")
-    return not isinstance(value, (int, float, str, np.generic, np.ndarray, np.ufunc))
+    if isinstance(value, (list, tuple, dict)):
+        return any(map(_may_change, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, (int, float, str, date, np.generic, np.ndarray, np.ufunc, pd.Series))
 
 
 def recode(
