@@ -284,6 +284,13 @@ def test_score_pvalues_of_rare_columns_are_near_the_exact_ones():
         assert exact.sf(hits) < js.screen(fit, column, test="score").pvalue[0] < 1.5 * exact.sf(hits - 1)
 
 
+@pytest.mark.parametrize("n", [12, 25, 70, 600])
+def test_a_score_at_the_end_of_its_range_has_the_chance_of_that_outcome(n):
+    y = np.arange(n) % 3 == 0
+    fit = js.glm("y ~ 1", dict(y=y), family="binomial")
+    close(np.log(js.screen(fit, np.c_[y, ~y], test="score").pvalue), fit.loglik, atol=1)
+
+
 @pytest.mark.parametrize("test", ["wald", "lrt", "score"])
 def test_an_exact_fit_tests_no_candidate(test):
     X = np.random.default_rng(0).normal(size=(30, 5))

@@ -27,6 +27,8 @@ _NODES = _REACH * np.sin(np.pi * np.arange(-3, 4) / 7)
 _POWERS = np.arange(2, 2 + len(_NODES))
 _CHUNK = 8192
 """The one length that is compiled."""
+_ROUNDING = 1e-5
+"""Of factors in single precision. It must not carry a score at the end of its range past that end."""
 _MAX_STEPS = 60
 _TOLERANCE = 0.01
 """Of `t`, in units of `K''(t) ** -0.5`."""
@@ -110,7 +112,8 @@ class Scores(NamedTuple):
                 power *= factors
             series[:, k] = power.dot(coefficients)
         owners, rows = np.divmod(large, n)
-        return cls(abs(observed), series, largest_small, np.bincount(owners, minlength=count), rows, large_factors)
+        n_large = np.bincount(owners, minlength=count)
+        return cls(abs(observed) * (1 - _ROUNDING), series, largest_small, n_large, rows, large_factors)
 
     def take(self, chosen: np.ndarray) -> "Scores":
         terms = np.repeat(chosen, self.n_large)
