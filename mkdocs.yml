@@ -42,6 +42,7 @@ nav:
       - classification.md
       - clustering.md
   - Around them:
+      - storage.md
       - plots.md
       - jax.md
       - scale.md

@@ -46,6 +46,10 @@ from jaxstat.selection.stepwise import Stepwise, stepwise
 from jaxstat.selection.subsets import Subsets, best_subsets
 from jaxstat.simulation.result import Simulation
 from jaxstat.simulation.simulate import simulate
+from jaxstat.storage import load, save
+from jaxstat.storage.hooks import install_hooks
+
+install_hooks()
 
 __version__ = "0.3.1"
 
@@ -97,6 +101,7 @@ __all__ = [
     "lda",
     "linear_predictor",
     "lm",
+    "load",
     "mle",
     "mlm",
     "optimum_error_rate",
@@ -105,6 +110,7 @@ __all__ = [
     "plot",
     "qda",
     "quantreg",
+    "save",
     "screen",
     "set_memory_budget",
     "simulate",

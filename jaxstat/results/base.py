@@ -20,7 +20,10 @@ HOST, DEVICE, TRACED = range(3)
 
 
 class Result:
-    """Subclasses are built as `cls(static, arrays)`, with `static` hashable and `arrays` a pytree."""
+    """Subclasses are built as `cls(static, arrays)`, with `static` hashable and `arrays` a pytree.
+
+    Each needs a table in `jaxstat.storage`, which gives it its `pickle` and `copy` too.
+    """
 
     _static: Any
     _arrays: Any
@@ -49,9 +52,6 @@ class Result:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._static, self._arrays, self._single)
 
     @cached_property
     def _place(self) -> int:

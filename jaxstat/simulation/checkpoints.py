@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxstat.engine.hosts import from_first_host, hosts_agree
 from jaxstat.errors import DataError
+from jaxstat.files import read_path, replacing
 from jaxstat.simulation.outcomes import Outcome
 
 FORMAT, VERSION = "jaxstat-simulation", 1
@@ -33,11 +34,9 @@ class Checkpoint:
     """Of processes that name one path, the first alone touches the file."""
 
     def __init__(self, path: Any) -> None:
-        if not isinstance(path, (str, os.PathLike)):
-            raise DataError(f"checkpoint must be a file's path; got {path!r}")
+        self.path, self._due, self._stamp = read_path(path, "checkpoint"), 0.0, None
         self._is_shared = hosts_agree(os.fspath(path))
         self._is_own = not (self._is_shared and jax.process_index())
-        self.path, self._due, self._stamp = Path(os.path.realpath(Path(path).expanduser())), 0.0, None
 
     def refuse(self, cause: str) -> DataError:
         return DataError(
@@ -45,8 +44,6 @@ class Checkpoint:
         )
 
     def read(self) -> Progress | None:
-        if self.path.is_dir():
-            raise DataError(f"the checkpoint '{self.path}' is a folder; give a file's path")
         self._stamp = self._current_stamp()
         data = b"+" + self.path.read_bytes() if self._stamp and self._is_own else b""
         data = from_first_host(data) if self._is_shared else data
@@ -79,17 +76,10 @@ class Checkpoint:
         # A run that was killed as it wrote has left its draft behind.
         for stale in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.partial") if not self._due else ():
             stale.unlink(missing_ok=True)
-        draft = self.path.with_name(f".{self.path.name}.{os.getpid()}.partial")
-        try:
-            with draft.open("wb") as file:
-                np.savez(file, header=json.dumps({"format": FORMAT, "version": VERSION, **progress.header}), **arrays)
-                file.flush()
-                os.fsync(file.fileno())
+        with replacing(self.path) as file:
+            np.savez(file, header=json.dumps({"format": FORMAT, "version": VERSION, **progress.header}), **arrays)
             if self._current_stamp() not in (None, self._stamp):
                 raise self.refuse("was written by another run meanwhile")
-            os.replace(draft, self.path)
-        finally:
-            draft.unlink(missing_ok=True)
         self._stamp = self._current_stamp()
         self._due = time.monotonic() + max(_LEAST_INTERVAL, 20 * (time.monotonic() - began))
 
