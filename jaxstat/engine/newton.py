@@ -11,6 +11,8 @@ from jaxstat.engine.products import matvec, vecmat
 
 RUNNING, CONVERGED, STUCK = 0, 1, 2
 _DIVIDE_FROM = 8
+_JAMMED_FROM, _SLIVER = 30, 1e-6
+"""After this many steps, one that is cut to this share of its length and gains nothing ends the search."""
 
 
 class Curvature(NamedTuple):
@@ -165,6 +167,10 @@ def _try(objective: Objective, policy: Policy, state: Iterate) -> Iterate:
         # A few members still far from their maximum must not hold up the whole block.
         straggling = (n_iter >= 4) & (size > 0.1) & (ratio > 0.6) & (4 * running.sum() <= len(size))
         spent = spent | straggling | ~at.curvature.proper
+    elif objective.has_value:
+        # Against an edge, or in a direction that is only rounding, slivers of steps gain nothing however many they are.
+        gains_nothing = value - state.value <= 64 * eps * xp.abs(value)
+        spent = spent | ((n_iter >= _JAMMED_FROM) & (state.fraction < _SLIVER) & gains_nothing)
     phase = xp.where(settled & at.curvature.proper, CONVERGED, xp.where(settled | spent, STUCK, RUNNING))
     drift = xp.where(fresh, 0, drift)
     moved = Iterate(
