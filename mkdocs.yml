@@ -27,6 +27,7 @@ nav:
   - Models:
       - regression.md
       - data.md
+      - labels.md
       - inference.md
       - linear.md
       - responses.md

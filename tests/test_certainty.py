@@ -81,7 +81,8 @@ def test_each_member_counts_its_own_clusters():
 def test_one_cluster_in_each_arm_gives_no_test(model, size):
     fit = MODELS[model]("arm", trial(2, size, 3), cluster="g")
     assert fit.status == js.Status.OK and np.isfinite(fit.coef).all()
-    for values in (fit.se, fit.stat, fit.pvalue, fit.confint(), fit.test().pvalue, fit.contrast([0, 1]).confint()):
+    assert model == "quantreg" or np.isnan(fit.se).all()
+    for values in (fit.stat, fit.pvalue, fit.confint(), fit.test().pvalue, fit.contrast([0, 1]).confint()):
         assert np.isnan(values).all()
     assert "zero by construction" in fit.summary()
     assert model != "lm" or np.isnan([fit.f_test.pvalue, *js.anova(fit).pvalue, *fit.interval().ravel()]).all()
@@ -94,8 +95,31 @@ def test_only_what_rests_on_one_cluster_or_one_row_lacks_a_test(model, right):
     alone = [d.g == 0, d.index == 0]
     for is_alone, options in zip(alone, [{"cluster": "g"}, {"cov": "HC1"}], strict=True):
         fit = MODELS[model](right, d.assign(level=np.where(is_alone, "a", "b")), **options)
-        assert np.isnan(fit.pvalue).tolist() == [True, False]
+        # A difference from the lone row keeps R's test, on the other rows' variance.
+        assert np.isnan(fit.pvalue).tolist() == [True, right == "level" and "cluster" in options]
         assert np.isnan(fit.interval({"level": ["a", "b"]})).all(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("model", ["lm", "poisson", "probit", "gamma", "quantreg", "firth"])
+def test_a_covariate_lends_a_lone_cluster_no_test(model):
+    fit_of = MODELS.get(
+        model, lambda right, d, **options: js.glm(f"yes ~ {right}", d, family="binomial", firth=True, **options)
+    )
+    d = trial(6, 60, 4).assign(treated=lambda d: d.g == 5, yes=lambda d: d.x + d.z > 0)
+    for right, rows, untested in [("arm + x", d.g < 2, 2), ("C(g) + x", d.g >= 0, 6)]:
+        fit = fit_of(right, d[rows], cluster="g")
+        assert np.isnan(fit.pvalue).tolist() == [True] * untested + [False] and "zero by construction" in fit.summary()
+    fit = fit_of("treated + x", d, cluster="g")
+    assert np.isnan(fit.confint()).all(1).tolist() == [False, True, False]
+    assert np.isfinite(fit_of("arm + x", d, cluster="g").pvalue).all()
+    if model == "lm":
+        assert np.isnan([fit.f_test.pvalue, js.anova(fit).pvalue["treated"]]).all()
+        X, y, g = (d[columns].to_numpy(float) for columns in (["treated", "x"], "y", "g"))
+        assert_allclose(jax.jit(lambda y: js.lm(X, y, cluster=g).pvalue)(y), fit.pvalue, rtol=1e-7)
+        assert_allclose(js.lm(X, np.stack([y, -y]), cluster=g).pvalue, [fit.pvalue] * 2, rtol=1e-7)
+        with pytest.warns(js.FitWarning):
+            limits = js.bootstrap(js.lm(X, y), 200, seed=1, kind="wild", cluster=g).confint()
+        assert np.isnan(limits).all(1).tolist() == [False, True, False]
 
 
 def test_a_small_variance_is_not_taken_for_none():

@@ -15,7 +15,7 @@ from jaxstat.data.inputs import (
     open_frame,
     row_option,
 )
-from jaxstat.engine.groups import Groups
+from jaxstat.data.spelling import Positions
 from jaxstat.errors import DataError
 
 
@@ -26,7 +26,9 @@ class NewRows(NamedTuple):
     """Each row's group, in a grouped fit."""
 
 
-def read_new_rows(new: Any, offset: Any, by: Any, labels: Labels, had_offset: bool, groups: Groups | None) -> NewRows:
+def read_new_rows(
+    new: Any, offset: Any, by: Any, labels: Labels, had_offset: bool, groups: Positions | None
+) -> NewRows:
     frame, named = open_frame(new), dict(labels.options)
 
     def option(name: str, given: Any, needed: bool) -> Any:
@@ -84,12 +86,12 @@ def refuse_infinite(values: Array, title: Any) -> None:
         raise DataError(f"{title(column)} is infinite in new row {row}")
 
 
-def _group_codes(by: Any, frame: Any, groups: Groups) -> np.ndarray:
+def _group_codes(by: Any, frame: Any, groups: Positions) -> np.ndarray:
     from jaxstat.data.frames import group_codes
 
     column = group_column(by, frame)
     found, codes = group_codes(column)
     for label in found:
-        if label not in groups.positions:
+        if label not in groups:
             raise DataError(f"'{column.name}' has the group {label!r}, which the fit did not have")
-    return np.array([*(groups.positions[label] for label in found), -1])[codes]
+    return np.array([*(groups[label] for label in found), -1])[codes]

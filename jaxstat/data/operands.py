@@ -101,7 +101,9 @@ def distinct_values(values: Any) -> tuple[np.ndarray, list]:
 def level_positions(found: list, levels: tuple) -> np.ndarray:
     """Of each found value among the levels, or -1."""
     places = Positions(levels)
-    return np.array([places[value] if value in places else -1 for value in found], np.intp)  # noqa: SIM401
+    # A column of mixed types is read as text, which new rows of one type are not.
+    is_mixed = any(isinstance(level, str) for level in levels)
+    return np.array([places.get(value, places.get(str(value), -1) if is_mixed else -1) for value in found], np.intp)
 
 
 def unseen_level_error(name: str, unseen: list, levels: tuple) -> DataError:

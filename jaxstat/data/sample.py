@@ -11,6 +11,7 @@ from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers, for_each_row, is_pandas
 from jaxstat.data.inputs import check_alignment, cluster_codes, open_frame, row_option
 from jaxstat.data.limits import MAX_COLUMNS
+from jaxstat.data.matching import labels_of
 from jaxstat.engine.general import FREE, POSITIVE, UNIT, UNREAD, Sample
 from jaxstat.errors import DataError, check_choice
 
@@ -37,6 +38,7 @@ def read_parameters(
     init: Any, constraints: Any, dtype: np.dtype
 ) -> tuple[Array, tuple[str, ...], tuple[int, ...], Any, tuple]:
     """The flat start, its names and constraints, and the pytree's structure and shapes."""
+    init = init.to_dict() if is_pandas(init) and init.ndim == 1 and labels_of(init) else init
     paths, leaves, structure = named_leaves(init, _is_column)
     leaves = [as_numbers(leaf, "init") for leaf in leaves]
     if not sum(leaf.size for leaf in leaves):

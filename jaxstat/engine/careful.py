@@ -24,6 +24,7 @@ from jaxstat.errors import Status
 from jaxstat.families import GLMFamily, RowFamily
 
 _STEPS_BETWEEN_TESTS = 4
+_MOST_FUTILE_BASES = 16
 
 
 class _Search(NamedTuple):
@@ -34,6 +35,8 @@ class _Search(NamedTuple):
     budget: Array
     """The steps that each member may take before its next test; zero once it is finished."""
     converged: Array
+    futile: Array
+    """How many tests in a row have found the search stuck, and changed the basis without taking a row out."""
 
 
 def prepare(settings: Settings, problem: Problem, count: int) -> tuple[Array, Rows, Census, Partition]:
@@ -124,7 +127,7 @@ def _fit_glm(
     policy = Policy(settings.tol, settings.max_iter, persistent=True, divisible=True)
     on_edge = xp.zeros(len(start), bool)
     if family.can_separate:
-        partition, start, root, n_iter, _, converged = _separate(settings, columns, rows, partition, start, n_iter)
+        partition, start, root, n_iter, _, converged, _ = _separate(settings, columns, rows, partition, start, n_iter)
     likelihood = careful_likelihood(family, rows, partition)
     if family.is_bounded:
         end, converged, on_edge = maximise_bounded(likelihood, start, policy)
@@ -170,15 +173,16 @@ def _separate(
         empty = ~new.active.any(-1)
         point = xp.where(empty[:, None] & (xp.arange(point.shape[-1]) < p), 0, point)
         converged = (end.converged & ~shrunk) | empty
-        finished = converged | (~rebased & (end.n_iter < search.budget))
+        futile = xp.where(rebased & ~shrunk & (end.n_iter < search.budget), search.futile + 1, 0)
+        finished = converged | (~rebased & (end.n_iter < search.budget)) | (futile >= _MOST_FUTILE_BASES)
         budget = xp.where(finished, 0, allowance(n_iter, _STEPS_BETWEEN_TESTS))
         root = choose(empty, xp.zeros_like(search.root), end.curvature.root)
-        return _Search(new, point, root, n_iter, budget, converged)
+        return _Search(new, point, root, n_iter, budget, converged, futile)
 
     # A warm start has had its first steps already.
     budget = allowance(n_iter, xp.where(n_iter > 0, 1, _STEPS_BETWEEN_TESTS))
     root = xp.zeros((*start.shape, start.shape[-1]), start.dtype)
-    first = _Search(partition, start, root, n_iter, budget, xp.zeros(len(start), bool))
+    first = _Search(partition, start, root, n_iter, budget, xp.zeros(len(start), bool), xp.zeros_like(budget))
     return while_loop(
         lambda search: (search.budget > 0).any(),
         lambda search: update_members(search.budget > 0, advance, search, columns, rows, signs),

@@ -25,10 +25,6 @@ class Groups:
     """Each row's position in `labels`, or -1."""
 
     @cached_property
-    def positions(self) -> dict:
-        return {label: position for position, label in enumerate(self.labels)}
-
-    @cached_property
     def order(self) -> np.ndarray:
         # Narrow integers are sorted by radix.
         return np.argsort(self.codes.astype(np.min_scalar_type(-len(self.labels))), kind="stable")

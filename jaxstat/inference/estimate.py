@@ -106,6 +106,8 @@ class Estimate(NamedTuple):
     """With a `meat`: along each of its axes, the variance that rounding alone could give."""
     exact: Array = None
     """The members that fit their data exactly. Their errors are rounding, and support no test or limit."""
+    blind: Array = None
+    """With clusters: projects on the directions in which one of them can move the estimate unseen."""
 
     def coef(self) -> Array:
         return withhold(self.value, self.no_value, np.nan if self.fill is None else self.fill)
@@ -129,6 +131,19 @@ class Estimate(NamedTuple):
             self.root**2, self.noise
         )
 
+    def rests_on_one_cluster(self) -> Array:
+        """The entries whose variance leaves out a cluster's own effect, because the design has a column for it."""
+        if self.blind is None:
+            return None
+        xp = namespace(self.root, self.blind)
+        rounding = float(np.finfo(self.root.dtype).eps) ** 0.5 * xp.vecdot(self.root, self.root)
+        return xp.vecdot(self.root @ self.blind, self.root) > rounding
+
+    def tested_se(self) -> Array:
+        """The errors that support a test."""
+        missing = self.lacks_test()
+        return withhold(self._error(missing), missing)
+
     def lacks_error(self) -> Array:
         return _either(self.no_error, self.vanishes())
 
@@ -137,7 +152,7 @@ class Estimate(NamedTuple):
         exact = (
             None if self.exact is None else namespace(self.exact).broadcast_to(self.exact[..., None], self.value.shape)
         )
-        return _either(self.lacks_error(), exact)
+        return _either(_either(self.lacks_error(), self.rests_on_one_cluster()), exact)
 
     def lacks_any(self) -> Array:
         missing = self.lacks_test()

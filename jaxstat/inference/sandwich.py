@@ -22,6 +22,8 @@ class Scores(NamedTuple):
     freq: Array
     """Zero in rows that are no observation."""
     leverage: Array = None
+    residual: Array = None
+    """The score in the linear predictor."""
 
 
 class Tally(NamedTuple):
@@ -37,6 +39,8 @@ class Tally(NamedTuple):
     rows: Array = None
     repeats: Array = None
     """In each cluster: the rows in use, and the clusters that they stand for."""
+    residuals: Array = None
+    """In each cluster: the total of the residuals, and of their sizes."""
 
 
 class Meat(NamedTuple):
@@ -48,19 +52,24 @@ class Meat(NamedTuple):
     """Along each of the matrix's axes, the variance that rounding alone could give."""
     clusters: Array = None
     """How many have rows in use."""
+    blind: Array = None
+    """Projects on the directions in which a whole cluster can move the estimate and leave every residual as it is."""
 
 
 def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int | None = None) -> Tally:
     """`count` is the number of clusters, if these rows may lack the last."""
-    whitened, freq, leverage = scores
+    whitened, freq, leverage, residual = scores
     xp, nobs, exact = namespace(whitened, freq), freq.sum(-1), None
     score = matvec(whitened, freq)
     if cluster is not None:
         copies, used = 1 if copies is None else xp.where(copies > 0, copies, 1), (freq > 0).astype(whitened.dtype)
         share, sizes = freq / xp.sqrt(copies), xp.stack([used, used * copies], -2)
         whitened = whitened if xp is np and every(share == 1) else whitened * share[..., None, :]
-        sums, sizes = (_cluster_sums(values, cluster, count) for values in (whitened, sizes))
-        return Tally(sums, nobs, score, None, sizes[..., 0, :], sizes[..., 1, :])
+        sums, sizes = (cluster_sums(values, cluster, count) for values in (whitened, sizes))
+        totals = None
+        if residual is not None and xp is np:
+            totals = cluster_sums(np.stack([residual * freq, abs(residual) * freq], -2), cluster, count)
+        return Tally(sums, nobs, score, None, sizes[..., 0, :], sizes[..., 1, :], totals)
     if kind in ("HC2", "HC3"):
         is_exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
         exact = (is_exact & (freq > 0)).sum(-1)
@@ -70,7 +79,7 @@ def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int |
 
 def meat(kind: str, total: Tally, rank: Array, is_stationary: bool = True) -> Meat:
     """The scores sum to zero if the fit `is_stationary`. The noise leaves out the rounding of the scores themselves."""
-    matrix, nobs, score, exact, rows, repeats = total
+    matrix, nobs, score, exact, rows, repeats, _ = total
     clusters = None
     xp, factor = namespace(matrix, nobs), 1
     if rows is not None:
@@ -90,7 +99,28 @@ def meat(kind: str, total: Tally, rank: Array, is_stationary: bool = True) -> Me
     return Meat(matrix, undefined, noise.astype(matrix.dtype), clusters)
 
 
-def _cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:
+def may_have_own_columns(total: Tally) -> bool:
+    """Whether some cluster's residuals cancel, as they do where the design has a column for it alone."""
+    if total.residuals is None:
+        return True
+    balance, sizes = np.moveaxis(total.residuals, -2, 0)
+    typical = sizes + sizes.sum(-1, keepdims=True) / total.nobs[..., None]
+    return bool(((abs(balance) <= np.finfo(sizes.dtype).eps ** 0.3 * typical) & (total.rows > 0)).any())
+
+
+def blind_directions(sums: Array) -> Array:
+    """`Meat.blind`, from each cluster's sums of the whitened rows and, last, of ones, both times the rows' information.
+
+    The design spans a cluster's indicator if the first sum is as long as the indicator itself.
+    """
+    xp, sums = namespace(sums), sums if namespace(sums) is np else jax.lax.stop_gradient(sums)
+    directions, information = sums[..., :-1, :], sums[..., -1, :]
+    shortfall = abs(information - (directions**2).sum(-2))
+    is_spanned = shortfall < float(np.finfo(sums.dtype).eps) ** 0.4 * information
+    return weighted_products(directions, xp.where(is_spanned, 1 / xp.where(is_spanned, information, 1), 0))
+
+
+def cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:
     """From `(..., r, n)` to `(..., r, clusters)`. A row with no cluster has value zero."""
     if namespace(values, cluster) is jnp:
         count = cluster.shape[-1] if is_traced(cluster) else int(np.nanmax(cluster)) + 1

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstat.backend import Array, every, fetch, is_traced, namespace
 from jaxstat.data.arrays import align_batches, as_numbers
+from jaxstat.data.input_labels import check_spelling
 from jaxstat.data.inputs import Inputs, check_alignment, open_frame, read_inputs
 from jaxstat.engine.blocks import host_arithmetic, run_blocks, spans
 from jaxstat.engine.linalg import balanced_root
@@ -44,6 +45,7 @@ def mlm(
     """
     scope = callers_scope(design)
     inputs, y, names = _read(design, source, data, intercept, given(weights=weights, freq=freq), scope)
+    check_spelling(inputs, None, 2)
     dtype, form = read_precision(dtype, *inputs.given, source if not isinstance(design, str) else None)
     inputs = inputs._replace(problem=fetch(inputs.problem), given=())
     y = _with_shared_flaws(y, inputs.problem, names, dtype)

@@ -102,11 +102,11 @@ class BayesRule(_Plain, Rule):
     def _labels(self) -> tuple:
         return self._static[0]
 
-    @property
+    @derived
     def priors(self) -> Array:
         return self._arrays[0]
 
-    @property
+    @derived
     def costs(self) -> Array:
         return self._arrays[1]
 
@@ -186,7 +186,7 @@ class Classifier(_Plain, TrainedRule):
     def _labels(self) -> tuple:
         return self._static
 
-    @property
+    @derived
     def costs(self) -> Array:
         return self._arrays[1]
 

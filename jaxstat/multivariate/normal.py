@@ -50,12 +50,12 @@ class Discriminant(AnalysisWithRows, TrainedRule):
     def _labels(self) -> tuple:
         return self._static.classes
 
-    @property
+    @derived
     def priors(self) -> Array:
         """The classes' chances before a row is seen."""
         return self._arrays[0].priors
 
-    @property
+    @derived
     def costs(self) -> Array:
         """At `[i, k]`, the cost of calling class `i` class `k`."""
         return self._arrays[0].costs

@@ -79,9 +79,7 @@ def region(result: Any, names: Any = None, *, level: float | None = None, ax: An
     return ax
 
 
-def bootstrap(
-    result: Any, names: Any = None, *, level: float = 0.95, method: str = "percentile", ax: Any = None
-) -> Any:
+def bootstrap(result: Any, names: Any = None, *, level: float = 0.95, method: str | None = None, ax: Any = None) -> Any:
     """A histogram of each entry's draws, the first twelve by default, with its estimate and limits.
 
     The figure is returned. For a stepwise search, it shows each term's inclusion frequency.

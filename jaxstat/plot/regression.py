@@ -11,6 +11,7 @@ from jaxstat.errors import DataError, check_choice
 from jaxstat.plot.canvas import ACCENT, FAINT, INK, PLAIN, cloud, finite, label, one_axes, panels, single, trend
 from jaxstat.results.fit import Fit
 from jaxstat.results.multiple import MultivariateFit
+from jaxstat.results.units import row_units
 
 _MOST_PREDICTORS = 12
 _PANELS = ("histogram", "qq", "fitted", "spread")
@@ -156,15 +157,18 @@ def predictors_of(fit: Fit) -> dict[str, Any]:
 def rows_at(fit: Fit, columns: dict[str, Any], used: np.ndarray, grid: dict[str, Any], at: Mapping[str, Any]) -> Any:
     """New rows in which some predictors run over a `grid`, and the others are `at` given values or typical ones."""
     size, new = len(next(iter(grid.values()))), {}
+    units = row_units(fit._data, used, fit._static.settings.family.is_binomial)[used]
     for name, (values, levels) in columns.items():
-        numbers = grid[name] if name in grid else np.full(size, _typical(values[used], levels))
+        numbers = grid[name] if name in grid else np.full(size, _typical(values[used], levels, units))
         new[name] = [at[name]] * size if name in at and name not in grid else _as_given(fit, name, numbers, levels)
     return new if fit._static.labels.coding else np.column_stack(list(new.values()))
 
 
-def _typical(values: np.ndarray, levels: list | None) -> Any:
-    values = values[~np.isnan(values)]
-    return np.quantile(values, 0.5, method="lower") if levels is None else np.bincount(values.astype(int)).argmax()
+def _typical(values: np.ndarray, levels: list | None, units: np.ndarray) -> Any:
+    values, units = values[~np.isnan(values)], units[~np.isnan(values)]
+    if levels is None:
+        return np.quantile(values, 0.5, method="inverted_cdf", weights=units)
+    return np.bincount(values.astype(int), units).argmax()
 
 
 def _as_given(fit: Fit, name: str, values: np.ndarray, levels: list | None) -> Any:

@@ -170,10 +170,10 @@ def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:
     if plan.strata is not None:
         return None
     if plan.own_clusters:
-        return fit.se
+        return fit._estimate.tested_se()
     if plan.cluster is None and plan.kind != "wild":
         return None
-    return _with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster).se
+    return _with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster)._estimate.tested_se()
 
 
 def _with_sandwich(fit: ModelFit, sandwich: str | None, cluster: np.ndarray | None) -> ModelFit:

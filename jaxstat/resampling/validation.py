@@ -15,7 +15,7 @@ from jaxstat.models.seeds import settle_seed
 from jaxstat.resampling.folds import Folds
 from jaxstat.resampling.held_out import held_out_loss
 from jaxstat.resampling.schemes import row_labels
-from jaxstat.results.base import TRACED, Result
+from jaxstat.results.base import TRACED, Result, derived
 from jaxstat.results.model import ModelFit
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS, Summary, labelled_members, number, status_counts
 from jaxstat.snapshots import snapshot
@@ -138,27 +138,27 @@ class CrossValidation(Result):
     _static: Validation
     _arrays: tuple[Array, ...]
 
-    @property
+    @derived
     def loss(self) -> Array:
         """The mean over rows of the deviance, or of minus twice the log-likelihood for a user's own."""
         return self._arrays[0]
 
-    @property
+    @derived
     def se(self) -> Array:
         """The usual rough error of `loss`, from the spread of the folds' means."""
         return self._arrays[1]
 
-    @property
+    @derived
     def status(self) -> Array:
         """The worst of the folds' codes."""
         return self._arrays[2]
 
-    @property
+    @derived
     def row_loss(self) -> Array:
         """For each row of the fit's input; NaN in one that is no observation."""
         return self._arrays[3]
 
-    @property
+    @derived
     def folds(self) -> Array:
         """Each row's fold, from 0. It is -1 in a row that is no observation, and where repeats were dealt out."""
         return self._arrays[4]

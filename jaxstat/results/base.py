@@ -12,6 +12,7 @@ from jaxstat.backend import fetch, is_traced
 from jaxstat.code_cache import refuse_if_forked
 from jaxstat.data.kept import hashing_once
 from jaxstat.engine.devices import using
+from jaxstat.inference.estimate import Test
 from jaxstat.results.tables import Summary
 
 T = TypeVar("T")
@@ -179,13 +180,19 @@ class derived(Generic[T]):
                 return result._form.deliver(self.compute(result._unrounded()))
         if result._place == DEVICE or result._single:
             return result._form.deliver(getattr(result._on_host, self.name))
-        value: Any = self.quietly(result)
-        if isinstance(value, np.ndarray):
-            value = value[()]
-            if value.ndim:
-                value.flags.writeable = False
+        value = self.quietly(result)
+        value = jax.tree.map(_read_only, value) if isinstance(value, Test) else _read_only(value)
         result.__dict__[self.name] = value
         return value
+
+
+def _read_only(value: Any) -> Any:
+    """A view, since what is kept must not change with what the caller does to it."""
+    if isinstance(value, np.ndarray):
+        value = value[()]
+        if value.ndim:
+            value.flags.writeable = False
+    return value
 
 
 def computed(method: Callable[..., T]) -> Callable[..., T]:

@@ -16,11 +16,11 @@ from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import Meat, Tally, meat, tally
+from jaxstat.inference.sandwich import Meat, Tally, may_have_own_columns, meat, tally
 from jaxstat.results.base import HOST, TRACED, computed, derived
 from jaxstat.results.passes import FitPasses
 from jaxstat.results.rows import one_member_axis
-from jaxstat.results.scores import is_well_conditioned, row_influence, row_scores
+from jaxstat.results.scores import blind_spots, cluster_count, is_well_conditioned, row_influence, row_scores
 
 _LINEAR_DIGITS, _ITERATED_DIGITS = 0.92, 0.8
 """A fit is exact if it matches the responses to this share of their digits."""
@@ -161,7 +161,7 @@ class FitEstimates(FitPasses):
     def _meat(self) -> Meat:
         def of_part(fit: FitEstimates) -> Meat:
             data, kind, root = fit._data, str(fit._static.sandwich), fit._covariance_root
-            count = None if data.cluster is None or fit._place == TRACED else int(np.nanmax(data.cluster)) + 1
+            count = cluster_count(fit)
             # Sums are cheaper to whiten than rows. Those of products then lose twice the digits.
             later = fit._place != TRACED and root.shape[-2] == len(fit.names) and kind in ("HC0", "HC1")
             later = later and (count is not None or is_well_conditioned(root))
@@ -175,7 +175,11 @@ class FitEstimates(FitPasses):
                 half = root.mT @ total.products
                 total = total._replace(products=half @ root if count is None else half, score=vecmat(total.score, root))
             is_penalised = fit._static.settings.firth or data.ridge is not None
-            return meat(kind, total, fit.rank, not is_penalised)
+            found = meat(kind, total, fit.rank, not is_penalised)
+            if data.cluster is None:
+                return found
+            is_worth_a_pass = is_penalised or may_have_own_columns(total)
+            return found._replace(blind=blind_spots(fit, root) if is_worth_a_pass else np.zeros_like(found.matrix))
 
         found = self._by_parts(of_part, self._held_data.cluster is None)
         xp, eps = namespace(found.noise), float(np.finfo(found.noise.dtype).eps)

@@ -9,7 +9,6 @@ from jaxstat.backend import Array, namespace
 from jaxstat.data.matching import as_rows, labels_of, numbers_by_label
 from jaxstat.data.new_rows import NewRows, read_new_rows, read_new_weights
 from jaxstat.data.spelling import Positions
-from jaxstat.engine.groups import Groups
 from jaxstat.errors import DataError, Status, check_choice
 from jaxstat.families import CustomFamily
 from jaxstat.results.base import computed, derived
@@ -19,14 +18,6 @@ from jaxstat.results.inference import Estimates
 from jaxstat.results.intervals import row_limits
 from jaxstat.results.predictions import predict_new
 from jaxstat.results.tables import MAX_PRINTED_MEMBERS
-
-
-class _SpelledGroups(Groups):
-    """New rows find their group however they write its label."""
-
-    @cached_property
-    def positions(self) -> Positions:
-        return Positions(self.labels)
 
 
 class Fit(FitRows):
@@ -120,7 +111,7 @@ class Fit(FitRows):
                 raise DataError("offset= and by= describe new rows, and none were given")
             return NewRows(data.X, data.offset, self._codes)
         self._codes_rowwise  # noqa: B018
-        groups = model.groups and _SpelledGroups(model.groups.labels, model.groups.codes)
+        groups = None if model.groups is None else self._member_positions
         return read_new_rows(new, offset, by, model.labels, data.offset is not None, groups)
 
     @derived

@@ -78,7 +78,9 @@ class GLMFit(Fit):
         xp, missing = namespace(estimate.value, change), estimate.lacks_test()
         root = estimate.root * change[..., None]
         root = root if missing is None else xp.where(missing[..., None], 1, root)
-        safe = estimate._replace(value=estimate.value * change, root=root, no_error=None, noise=None, exact=None)
+        safe = estimate._replace(
+            value=estimate.value * change, root=root, no_error=None, noise=None, exact=None, blind=None
+        )
         ratio = withhold(xp.exp(safe.value), estimate.no_value, xp.exp(self.coef * change))
         limits = withhold(xp.exp(safe.limits(level, "wald")), None if missing is None else missing[..., None])
         return xp.concatenate([ratio[..., None], limits], axis=-1)

@@ -33,8 +33,10 @@ def predictor_errors(fit: FitEstimates, X: Array) -> Array:
             solution = fit._solution
             root = whitened(rows, fit._covariance_root[: len(fit.names)], solution.shift, settings.intercept).T
             estimate = fit._with_errors(np.zeros(len(rows)), root, lambda: (np.zeros(len(rows), bool), None))
-            return fit._sandwiched(estimate).se()
-        return fit._combine(centred_rows(rows, xp.zeros(len(fit.names), settings.dtype), settings.intercept)).se()
+            return fit._sandwiched(estimate).tested_se()
+        return fit._combine(
+            centred_rows(rows, xp.zeros(len(fit.names), settings.dtype), settings.intercept)
+        ).tested_se()
 
     return _in_blocks(fit, X, of_rows)
 

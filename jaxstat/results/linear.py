@@ -89,7 +89,7 @@ class LinearFit(Fit):
 
     def _robust_f(self, df1: Array) -> Array:
         """The Wald form on the sandwich covariance, in coordinates where the design is orthonormal."""
-        settings, solution, (matrix, undefined, noise, _) = self._static.settings, self._solution, self._meat
+        settings, solution, (matrix, undefined, noise, _, blind) = self._static.settings, self._solution, self._meat
         xp, p = namespace(matrix), solution.coef.shape[-1]
 
         def moments(fit: LinearFit) -> tuple[Array, Array]:
@@ -110,8 +110,9 @@ class LinearFit(Fit):
         )
         size = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1).mean(-1))[..., None, None]
         filled = others @ matrix @ others + size**2 * (xp.eye(p, dtype=matrix.dtype) - others)
+        blind = None if blind is None else others @ blind @ others
         axes = xp.eye(p, dtype=matrix.dtype) + 0 * matrix
-        joint = Estimate(matvec(others, fitted), axes, None, meat=filled, noise=noise)
+        joint = Estimate(matvec(others, fitted), axes, None, meat=filled, noise=noise, blind=blind)
         return xp.where(undefined, xp.nan, joint.test(0, "two-sided").stat / df1)
 
     @derived

@@ -2,7 +2,6 @@
 
 import operator
 from dataclasses import dataclass
-from datetime import date, datetime, time
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -149,15 +148,6 @@ class FitMembers(ModelFit):
         solution = jax.tree.map(lambda field: field[index], self._solution)
         model = model._replace(labels=labels, groups=groups, constants=None, seal=seal)
         return self._of(model, solution, part)
-
-    def group(self, label: Any) -> Self:
-        """The member for one group of a `by=` fit, or for one named response."""
-        groups, members = self._static.groups, self._static.labels.members
-        positions = groups.positions if groups is not None else {name: i for i, name in enumerate(members or ())}
-        label = datetime.combine(label, time()) if type(label) is date else label
-        if label not in positions:
-            raise KeyError(f"the fit has no member labelled {label!r}; the first are {list(positions)[:5]}")
-        return self[positions[label]]
 
     @property
     def _codes(self) -> np.ndarray | None:

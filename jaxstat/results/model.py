@@ -125,12 +125,12 @@ class ModelFit(Inference, WithData):
     def _sandwiched(self, estimate: Estimate) -> Estimate:
         if self._static.sandwich is None:
             return estimate
-        matrix, undefined, noise, clusters = self._meat
+        matrix, undefined, noise, clusters, blind = self._meat
         xp = namespace(undefined)
         no_error = xp.broadcast_to(undefined[..., None], estimate.value.shape)
         no_error = no_error if estimate.no_error is None else estimate.no_error | no_error
         df = estimate.df if clusters is None else xp.where(undefined, 1, clusters - 1).astype(matrix.dtype)
-        return estimate._replace(meat=matrix, noise=noise, no_error=no_error, df=df)
+        return estimate._replace(meat=matrix, noise=noise, blind=blind, no_error=no_error, df=df)
 
     @derived
     def n_clusters(self) -> Array:

@@ -8,7 +8,6 @@ from jaxstat.backend import Array, namespace, special
 from jaxstat.engine.likelihood import solve_with
 from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.predictor import product, whitened
-from jaxstat.engine.products import matvec, vecmat
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
 from jaxstat.inference.estimate import Estimate
@@ -16,6 +15,7 @@ from jaxstat.inference.sandwich import Meat, Scores, meat, tally
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import Fitted
+from jaxstat.results.scores import blind_spots
 from jaxstat.results.tables import number
 
 
@@ -124,23 +124,10 @@ def _powell(fit: QuantileFit) -> Meat:
     clusters = None
     if data.weights is not None or data.cluster is not None:
         signs = xp.sqrt(tau * (1 - tau)) if data.cluster is None else tau - (residual < 0) - (residual == 0) * tau
-        white = in_basis(slice(None))
-
-        def middle_of(signs: Array) -> Meat:
-            scores = Scores(white * (weights * signs).astype(settings.dtype)[..., None, :], freq)
-            return meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
-
-        middle, undefined, _, clusters = middle_of(signs)
-    noise = xp.zeros(solution.coef.shape, settings.dtype)
-    if clusters is not None:
-        # The signs balance only to within the rows that lie on the fit. Balanced exactly, they show whether the design
-        # leaves the clusters any variation.
-        balanced = middle_of(signs - vecmat(matvec(white, share * signs), white)).matrix
-        is_saturated = xp.trace(balanced, axis1=-2, axis2=-1) < float(
-            np.finfo(settings.dtype).eps
-        ) ** 0.6 * weights.max(-1)
-        noise = xp.where(is_saturated[..., None], np.finfo(settings.dtype).max ** 0.5, noise)
-    return Meat(bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0), noise, clusters)
+        scores = Scores(in_basis(slice(None)) * (weights * signs).astype(settings.dtype)[..., None, :], freq)
+        middle, undefined, _, clusters, _ = meat("HC0", tally("HC0", scores, data.cluster, data.copies), fit.rank)
+    blind = None if clusters is None else blind_spots(fit, solution.root)
+    return Meat(bread @ middle @ bread, undefined | singular | ~(spread[..., 0] > 0), None, clusters, blind)
 
 
 def _beyond_rounding(at: Fitted, freq: Array) -> Array:

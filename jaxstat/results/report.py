@@ -42,12 +42,13 @@ def _why_untested(result: "Inference") -> list[str]:
     if estimate.exact is not None and (exact := np.count_nonzero(estimate.exact & has_error.any(-1))):
         subject = "The fit is" if estimate.value.ndim == 1 else f"{exact:,} of the fits are"
         notes.append(f"{subject} exact: errors are only rounding, so there are no tests or limits")
-    if estimate.noise is not None and (lost := estimate.vanishes() & has_error).any():
+    lost = estimate._replace(exact=None).lacks_test()
+    if lost is not None and (lost := lost & has_error).any():
         names = np.array(result.names, object)[lost.reshape(-1, lost.shape[-1]).any(0)]
         shown = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
         notes.append(
-            f"The sandwich variance of {shown} is zero by construction{' in some members' * (lost.ndim > 1)}, as "
-            "where an arm has one cluster or a level has one row, so there are no errors, tests or limits"
+            f"No tests or limits for {shown}{' in some members' * (lost.ndim > 1)}: the variance of a cluster or a row "
+            "that has a column to itself, as with one cluster in an arm, is zero by construction"
         )
     return notes
 

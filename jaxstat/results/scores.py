@@ -15,7 +15,8 @@ from jaxstat.engine.predictor import whitened
 from jaxstat.engine.problem import Gaps, Problem, Settings, Solution, joint_root, recentre
 from jaxstat.engine.products import column_squares
 from jaxstat.engine.withhold import withhold
-from jaxstat.inference.sandwich import Scores
+from jaxstat.inference.sandwich import Scores, blind_directions, cluster_sums
+from jaxstat.results.base import TRACED
 from jaxstat.results.passes import FitPasses
 
 
@@ -49,7 +50,35 @@ def row_scores(fit: FitPasses, data: Problem, root: Array, with_leverage: bool =
     for row, slope in enumerate(slopes[1:] if root is not None and root.shape[-2] > p else (), p):
         scores = scores + root[..., row, :, None] * (weight * slope)[..., None, :]
     freq = (complete if data.freq is None else xp.where(complete, data.freq, 0)).astype(settings.dtype)
-    return Scores(scores, freq, leverage), complete
+    return Scores(scores, freq, leverage, weight * slopes[0]), complete
+
+
+def cluster_count(fit: FitPasses) -> int | None:
+    """One more than the largest code, if there are clusters and it is known."""
+    cluster = fit._data.cluster
+    return None if cluster is None or fit._place == TRACED else int(np.nanmax(cluster)) + 1
+
+
+def blind_spots(fit: FitPasses, root: Array) -> Array:
+    """`Meat.blind`, in the coordinates that `root` whitens."""
+    settings, solution, count = fit._static.settings, fit._solution, cluster_count(fit)
+    p = solution.coef.shape[-1]
+
+    def of_rows(data: Problem, _: slice) -> Array:
+        at = fit._at_estimate(data)
+        xp, finite = namespace(at.eta), at.used & namespace(at.eta).isfinite(at.eta)
+        eta, information = xp.where(finite, at.eta, at.family.harmless_eta), xp.where(finite, at.rows.weight, 0)
+        if not settings.family.is_least_squares:
+            bend = at.family.expected_curvature(eta) if settings.expected else at.family.derivatives(eta, at.rows.y)[1]
+            information = xp.where(finite, information * bend, 0)
+        # Any further columns of the root are the extras', which such a move leaves alone.
+        white = whitened(
+            at.data.X, root[..., :p, :] * (np.arange(root.shape[-1]) < p), solution.shift, settings.intercept
+        )
+        terms = xp.concatenate([white * information[..., None, :], information[..., None, :]], -2)
+        return cluster_sums(terms, data.cluster, count)
+
+    return blind_directions(fit._sum_over_rows(of_rows, 2 * (count or 0)))
 
 
 def row_influence(fit: FitPasses) -> Array:
