@@ -179,6 +179,7 @@ def test_what_needs_rows_says_so(stored):
         lambda: js.plot.subsets(stored(fresh("subsets"), False)),
         lambda: stored(fresh("lda"), False).posterior(),
         lambda: stored(fresh("lm_groups"), False)[0].residuals(),
+        lambda: js.screen(stored(fresh("lm_groups"), False), D[["u"]]),
         lambda: folds.row_loss,
         lambda: clusters.labels,
         lambda: draws.freq(0),
@@ -204,6 +205,9 @@ def test_members_of_a_batch_without_rows_keep_their_totals(stored):
 def test_unread_columns_are_never_stored(path):
     frame = D.assign(secret=np.resize(["never read", "nor this"], ROWS), hidden=np.pi + np.arange(ROWS))
     fits = [js.lm("y ~ x", frame), js.mle(cases.normal, {"line": np.zeros(2), "sd": 1.0}, frame)]
+    columns = {name: frame[name].to_numpy() for name in ("x", "hidden")}  # noqa: F841
+    js.save(js.lm("y ~ I(x - columns['x'][0])", frame), path)
+    assert frame.hidden.to_numpy().tobytes() not in path.read_bytes()
     js.bootstrap(fits[0], 5, seed=0, strata="secret")
     for fit in fits:
         js.save(fit, path)
@@ -584,6 +588,17 @@ def test_pickles_open_in_a_process_that_has_imported_nothing(tmp_path):
     close([float(line.split()[0]) for line in lines], expected)
     assert lines[0].split()[1] == "False"
     rate = np.array(3.0)
+    with pytest.raises(pickle.PicklingError, match="changed since the fit"):
+        pickle.dumps(fit)
+
+
+def test_a_derivative_rule_that_has_changed_is_not_pickled():
+    slope = np.array(1.0)
+    exp = jax.custom_jvp(lambda eta: jnp.exp(eta))
+    exp.defjvp(lambda at, change: (jnp.exp(at[0]), slope * jnp.exp(at[0]) * change[0]))
+    fit = js.glm("count ~ x", D, family=js.Family(lambda eta, y: y * eta - exp(eta)))
+    assert str(pickle.loads(pickle.dumps(fit))) == str(fit)
+    slope += 1
     with pytest.raises(pickle.PicklingError, match="changed since the fit"):
         pickle.dumps(fit)
 

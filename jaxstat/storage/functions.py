@@ -32,36 +32,40 @@ class Label(NamedTuple):
 
 
 class Absent:
-    """Stands for a function that a loaded result was not given."""
+    """Stands for a function that a loaded result was not given, and for the program that it would be traced into."""
 
     captured_types = ()
     arguments: dict[str, Any]
-    """It also stands for the function's traced program, and then says what that would be traced for."""
+    """Of a likelihood: what it would be traced for."""
 
-    def __init__(self, role: str | None, name: str | None, remedy: str | None = None) -> None:
-        self.role, self.__name__, self.parts = role, name, (role, name, remedy)
-        known_as = role or name
-        also = f", or name it {name!r}" if name and name != known_as else ""
-        self._remedy = (
-            remedy or f"a file does not hold. Pass it as js.load(path, functions={{{known_as!r}: ...}}){also}"
-        )
+    def __init__(self, role: str | None, name: str | None, is_foreign: bool = False) -> None:
+        """It `is_foreign` if a pickle had it, but in another Python's bytecode."""
+        self.role, self.name, self.is_foreign = role, name, is_foreign
+        self.__name__ = name or role or "function"
 
     def refuse(self) -> DataError:
-        return DataError(f"this needs your function {self.role or self.__name__!r}, which {self._remedy}")
+        key = self.role or self.name
+        if self.is_foreign:
+            return DataError(
+                f"this needs your function {key!r}, which was pickled by another version of Python. Write the result "
+                f"with js.save, and read it with js.load(path, functions={{{key!r}: ...}})"
+            )
+        also = f", or name it {self.name!r}" if self.name and self.name != key else ""
+        return DataError(
+            f"this needs your function {key!r}, which a file does not hold. "
+            f"Pass it as js.load(path, functions={{{key!r}: ...}}){also}"
+        )
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         raise self.refuse()
 
     def __repr__(self) -> str:
-        return self.__name__ or f"<{self.role}>"
-
-    @classmethod
-    def from_other_python(cls, role: str | None, name: str | None) -> "Absent":
-        remedy = "was pickled by another version of Python. Open the pickle there, and move the result with js.save"
-        return cls(role, name, remedy)
+        return self.__name__
 
 
 def name_of(function: Any) -> str | None:
+    if isinstance(function, Absent):
+        return function.name
     name = getattr(function.func if isinstance(function, partial) else function, "__name__", None)
     return name if isinstance(name, str) and name.isidentifier() else None
 
@@ -115,4 +119,4 @@ def _unpickle(stored: tuple[str, bytes] | None, role: str | None, name: str | No
     interpreter, content = stored
     unpickler = Unpickler(content, lambda _: interpreter == sys.implementation.cache_tag)
     value = unpickler.load()
-    return Absent.from_other_python(role, name) if unpickler.is_foreign else value
+    return Absent(role, name, is_foreign=True) if unpickler.is_foreign else value

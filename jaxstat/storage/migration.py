@@ -72,7 +72,7 @@ def _recipe(stored: bytes) -> dict[str, Any]:
 def _function(recipe: dict[str, Any], role: str) -> Any:
     from jaxstat.storage.functions import Absent
 
-    return Absent.from_other_python(role, None) if recipe["function"] is None else recipe["function"]
+    return Absent(role, None, is_foreign=True) if recipe["function"] is None else recipe["function"]
 
 
 def _custom_family(programs: dict[str, Any], starts: dict[str, float]) -> Any:
@@ -87,7 +87,7 @@ def _scope(values: bytes, modules: dict[str, str]) -> dict[str, Any]:
 
     scope, is_foreign = _unpickle(values)
     if is_foreign:
-        scope |= {name: Absent.from_other_python(name, None) for name, value in scope.items() if callable(value)}
+        scope |= {name: Absent(name, None, is_foreign=True) for name, value in scope.items() if callable(value)}
     return scope | {key: _build("module", name=name) for key, name in modules.items()}
 
 

@@ -12,7 +12,7 @@ This is imported with jaxstat, so it imports nothing else of it.
 import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -60,7 +60,8 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._paths and name not in self._packages:
             return None
-        spec = PathFinder.find_spec(name, path)
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or spec.loader is None:
             return ModuleSpec(name, self, is_package=name in self._packages)  # type: ignore[arg-type]
         execute = spec.loader.exec_module

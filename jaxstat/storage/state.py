@@ -20,8 +20,8 @@ from jaxstat.storage.tables import kind_named, kind_of
 _IS_TRACED = "a traced result cannot be stored: return it from the traced function first"
 _JSON_TYPES = frozenset({type(None), bool, int, str})
 _PLAIN_TYPES: dict[type, Any] = {str: str.__str__, int: int, float: float, tuple: tuple}
-_NUMPY_KINDS = "biufcmMSU"
-"""Of the arrays that `.npy` holds without a pickle."""
+_OBJECT_KINDS = "OT"
+"""Of the arrays that `.npy` would hold as a pickle."""
 
 
 class Purpose(Enum):
@@ -37,6 +37,7 @@ class Writer:
         self.arrays: dict[str, np.ndarray] = {}
         self.supplied: list[Supplied] = []
         self._names: dict[Any, str] = {}
+        self._indexes: dict[Any, int] = {}
 
     @hashing_once
     def document(self, result: Any) -> dict[str, Any]:
@@ -68,8 +69,8 @@ class Writer:
             return self._plain_or(substitute, label, place)
         if isinstance(value, jax.Array):
             return self._jax_array(value, place)
-        if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in _NUMPY_KINDS:
-            return self._array(value, place)
+        if type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in _OBJECT_KINDS:
+            return self._foreign(value, place) if value.dtype.kind == "V" else self._array(value, place)
         cls: Any = type(value)
         kind = kind_of(cls)
         if kind is None or (kind.is_shared and self.purpose is Purpose.COPY):
@@ -101,11 +102,9 @@ class Writer:
         return self.write(value, place)
 
     def _supplied(self, supplied: Supplied) -> Any:
-        known = (
-            i for i, other in enumerate(self.supplied) if other.role == supplied.role and other.value is supplied.value
-        )
-        index = next(known, len(self.supplied))
-        self.supplied[index : index + 1] = [supplied]
+        index = self._indexes.setdefault((supplied.role, id(supplied.value)), len(self.supplied))
+        if index == len(self.supplied):
+            self.supplied.append(supplied)
         return {"kind": "function", "index": index}
 
     def _jax_array(self, array: jax.Array, place: str) -> Any:

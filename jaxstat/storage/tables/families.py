@@ -36,10 +36,16 @@ def traced_alike(role: str, program: Staged | Absent, trace: Callable[[Any], Sta
     """The program's function, which is pickled only if it would `trace` as it did at the fit."""
 
     def check(function: Any) -> None:
-        if repr(trace(function)) != repr(program):
+        if _digests(trace(function)) != _digests(program):
             raise pickle.PicklingError(f"a variable that {role} reads has changed since the fit; fit again")
 
     return Supplied(role, users_function(program), check)
+
+
+def _digests(program: Any) -> list[str]:
+    """Of what it computes, and of the derivatives that the user's own rules give."""
+    rules = program._derivatives if isinstance(program._derivatives, tuple) else ()
+    return [key.digest for key in (program._key, *rules)]
 
 
 def check_reproduces(role: str, found: Array, stored: Array, dtype: np.dtype) -> None:

@@ -1,5 +1,6 @@
 """Frames, and how a formula codes them. This is imported only for a result that came from one."""
 
+from collections.abc import Mapping, Sized
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ from jaxstat.data.frames import Frame
 from jaxstat.data.materialize import Block, Part
 from jaxstat.data.operands import ColumnType
 from jaxstat.data.terms import Terms
-from jaxstat.storage.functions import Absent, PlainOrSupplied
+from jaxstat.storage.functions import Absent, PlainOrSupplied, Supplied
 from jaxstat.storage.kinds import Fields, Kind, fields_of, pictured, put_together, same_names
 from jaxstat.storage.tables.values import read_zone, write_zone
 
@@ -42,8 +43,16 @@ class AbsentValue(Absent):
         raise self.refuse()
 
 
+def _has_columns(value: Any) -> bool:
+    """A dict of columns may be the caller's data, of which a file must hold only what the model read."""
+    return isinstance(value, Mapping) and any(isinstance(v, Sized) and not isinstance(v, str) for v in value.values())
+
+
 def _write_coding(coding: Coding) -> Fields:
-    context = {name: PlainOrSupplied(name, value) for name, value in coding.context.items()}
+    context = {
+        name: Supplied(name, value) if _has_columns(value) else PlainOrSupplied(name, value)
+        for name, value in coding.context.items()
+    }
     return fields_of(_CODING, coding) | {"context": context}
 
 
@@ -55,7 +64,8 @@ def _coding_for_file(coding: Coding, keeps_rows: bool) -> Fields:
 
 
 def _read_coding(context: dict[str, Any], **fields: Any) -> Coding:
-    context = {name: AbsentValue(*value.parts) if type(value) is Absent else value for name, value in context.items()}
+    absent = {name: value for name, value in context.items() if isinstance(value, Absent)}
+    context |= {name: AbsentValue(value.role, value.name, value.is_foreign) for name, value in absent.items()}
     return put_together(_CODING, fields | {"context": Scope(context)})
 
 

@@ -9,6 +9,7 @@ from jaxstat.data.inputs import Labels
 from jaxstat.data.kept import UNSEALED, Seal
 from jaxstat.engine.groups import Groups
 from jaxstat.engine.problem import ROW_FIELDS, Gaps, Problem, Settings, Solution
+from jaxstat.errors import DataError
 from jaxstat.results.fit import Fit
 from jaxstat.results.generalized import GLMFit
 from jaxstat.results.linear import LinearFit
@@ -66,6 +67,17 @@ class Rows(NamedTuple):
         return self._replace(own=copied(self.own), constants=constants, seal=self.seal._replace(watched=()))
 
 
+class GroupsAlone(Groups):
+    """Of a fit without rows. Its members can be taken, and each gets none."""
+
+    def rows(self, i: int) -> np.ndarray:
+        raise DataError(LEFT_OUT)
+
+    def subset(self, index: Any) -> tuple[np.ndarray, Groups | None]:
+        none = np.zeros(0, int)
+        return none, GroupsAlone([self.labels[i] for i in index], none) if np.ndim(index) else None
+
+
 def check_seal(seal: Seal, problem: Problem) -> bool:
     """Raise if the rows have changed since the fit. True if they were left out of a file."""
     if seal.refusal != LEFT_OUT:
@@ -98,13 +110,17 @@ def _write_rows(rows: Rows) -> Fields:
 def _leave_out_rows(rows: Rows, keeps_rows: bool) -> Fields:
     if keeps_rows:
         return {}
-    # The summary counts the rows that had no group.
-    groups = rows.groups and Groups(rows.groups.labels, np.broadcast_to(-1, (rows.groups.codes < 0).sum()))
+    groups = rows.groups
+    if groups is not None:
+        # The summary counts the rows that had no group.
+        groups = Groups(groups.labels, groups.codes[groups.codes < 0])
     return {"problem": without_rows(rows.whole), "groups": groups, "origin": None, "left_out": True}
 
 
 def _read_rows(problem: Problem, shared: tuple[str, ...] | None, groups: Any, origin: Any, **absence: Any) -> Rows:
     seal, fields = read_seal(**absence), fields_of(_PROBLEM, problem)
+    if groups is not None and seal.refusal == LEFT_OUT:
+        groups = GroupsAlone(groups.labels, groups.codes)
     if shared is None:
         return Rows(problem, None, seal, groups, origin)
     own = put_together(_PROBLEM, fields | dict.fromkeys(shared))
@@ -195,7 +211,7 @@ KINDS = (
     Kind("multivariate_fit", MultivariateFit, _write_several, _read_several, _leave_out_responses, is_result=True),
     Kind("rows", Rows, _write_rows, _read_rows, _leave_out_rows, is_shared=True),
     pictured("problem", _PROBLEM),
-    pictured("groups", same_names(Groups, "labels codes")),
+    pictured("groups", same_names(Groups, "labels codes"), has_subclasses=True),
     pictured("origin", same_names(Origin, "frame rows")),
     pictured(
         "settings",

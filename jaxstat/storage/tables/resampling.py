@@ -20,7 +20,7 @@ from jaxstat.storage.kinds import (
     result_shape,
     same_names,
 )
-from jaxstat.storage.tables.totals import LEFT_OUT
+from jaxstat.storage.tables.totals import LEFT_OUT, LeftOut
 
 _REPLICATES = ("estimate", "draws", "status")
 _RESAMPLING = same_names(
@@ -32,16 +32,8 @@ _VALIDATION = result_shape(
 )
 
 
-class CountsLeftOut:
-    """Stands for a bootstrap's `Counts`."""
-
-    @property
-    def sampler(self) -> Any:
-        raise DataError(LEFT_OUT)
-
-
 def _leave_out_counts(result: Any, keeps_rows: bool) -> Fields:
-    return {} if keeps_rows or result._static.counts is None else {"counts": CountsLeftOut()}
+    return {} if keeps_rows or result._static.counts is None else {"counts": LeftOut()}
 
 
 class LossesAlone(NamedTuple):
@@ -80,7 +72,6 @@ KINDS = (
         "counts",
         same_names(Counts, "entropy used rescaled", kind="scheme", units=same_names(Units, "n freq cluster strata")),
     ),
-    Kind("counts_left_out", CountsLeftOut, lambda _: {}, CountsLeftOut),
     pictured("corrections", _CORRECTIONS),
     Kind(
         "corrections",

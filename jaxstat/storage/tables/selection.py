@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from jaxstat.errors import DataError
 from jaxstat.selection import stepwise, subsets
 from jaxstat.selection.screen import PendingEstimates, Screen, Screening, WaldEstimates
 from jaxstat.selection.space import Space
@@ -19,7 +18,7 @@ from jaxstat.storage.kinds import (
     same_names,
 )
 from jaxstat.storage.tables.regression import without_rows
-from jaxstat.storage.tables.totals import LEFT_OUT, Call, pass_on, work_out
+from jaxstat.storage.tables.totals import LEFT_OUT, Call, LeftOut, pass_on, work_out
 
 _WALD = same_names(WaldEstimates, "coef se")
 _STEPWISE = result_shape(
@@ -52,10 +51,14 @@ def _subsets_for_file(search: subsets.Subsets, keeps_rows: bool) -> Fields:
 
 def _read_subsets(chosen: Any, by_size: Any, table: dict[str, Any] | None, **fields: Any) -> subsets.Subsets:
     search = pass_on(put_together(_SUBSETS, fields), lambda search: search.fit)
-    vars(search._static).update({"chosen": chosen}, **({} if by_size is None else {"by_size": by_size}))
+    cache = vars(search._static)
+    cache["chosen"] = chosen
+    if by_size is not None:
+        cache["by_size"] = by_size
     if search.fit._static.seal.refusal == LEFT_OUT:
-        answer = _refuse if table is None else partial(_as_frame, table)
-        vars(search).update(table=answer, _table=_refuse, _stored_table=table)
+        cache.update(candidates=LeftOut(), searcher=LeftOut())
+    if table is not None:
+        vars(search).update(table=partial(_as_frame, table), _stored_table=table)
     return search
 
 
@@ -65,21 +68,10 @@ def _as_frame(columns: dict[str, Any]) -> Any:
     return pd.DataFrame(columns).set_index("size")
 
 
-def _refuse(*_: Any) -> Any:
-    raise DataError(LEFT_OUT)
-
-
 KINDS = (
     Kind("stepwise", stepwise.Stepwise, lambda search: fields_of(_STEPWISE, search), _read_stepwise, is_result=True),
     pictured("step", same_names(Step, "owner term adds df score stat status chosen")),
-    Kind(
-        "subsets",
-        subsets.Subsets,
-        _write_subsets,
-        _read_subsets,
-        _subsets_for_file,
-        is_result=True,
-    ),
+    Kind("subsets", subsets.Subsets, _write_subsets, _read_subsets, _subsets_for_file, is_result=True),
     pictured(
         "candidates",
         same_names(Space, "settings problem terms keep"),

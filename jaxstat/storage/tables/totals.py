@@ -15,6 +15,13 @@ from jaxstat.storage.kinds import Kind
 LEFT_OUT = "this needs the result's rows, which were left out of its file by js.save(..., data=False)"
 
 
+class LeftOut:
+    """Stands for an object that holds rows."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else DataError(LEFT_OUT)
+
+
 class Call(NamedTuple):
     method: str
     arguments: tuple = ()
@@ -28,7 +35,7 @@ class Totals(dict):
     """By the format's names. With a batch, each has the members' axes first."""
 
 
-KINDS = (Kind("totals", Totals, dict, Totals),)
+KINDS = (Kind("totals", Totals, dict, Totals), Kind("left_out", LeftOut, lambda _: {}, LeftOut))
 
 
 def work_out(result: Result, sources: Sources) -> Totals:

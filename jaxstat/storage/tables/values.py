@@ -4,7 +4,6 @@ from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cache
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -71,6 +70,8 @@ def _read_objects(items: tuple, shape: tuple[int, ...]) -> np.ndarray:
 
 
 _ENUM_BASES: dict[str | None, type | None] = {"str": str, "int": int, None: None}
+_STAND_INS: dict[str, Any] = {}
+"""The members of one enum must come back in one class."""
 
 
 def _write_enum(member: Enum) -> Fields:
@@ -84,12 +85,12 @@ def _write_enum(member: Enum) -> Fields:
 
 
 def _read_enum(member: str, type: Any, base: str | None, members: tuple) -> Enum:
-    return (_stand_in(type.role, members, base) if isinstance(type, Absent) else type)[member]
-
-
-@cache
-def _stand_in(name: str, members: tuple, base: str | None) -> Any:
-    return Enum(name, members, type=_ENUM_BASES[base])
+    if not isinstance(type, Absent):
+        return type[member]
+    key = repr((type.role, base, members))
+    if key not in _STAND_INS:
+        _STAND_INS[key] = Enum(str(type.role), members, type=_ENUM_BASES[base])  # type: ignore[misc]
+    return _STAND_INS[key][member]
 
 
 KINDS = (
