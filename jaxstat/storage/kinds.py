@@ -55,13 +55,15 @@ def _take_apart(shape: Shape, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def put_together(shape: Shape, fields: Fields) -> Any:
+    """An attribute takes its class's default if its field is absent, as it is from a file older than the attribute."""
     if isinstance(shape, str):
         return fields[shape]
     if isinstance(shape, tuple):
         return tuple(put_together(part, fields) for part in shape)
     if shape is None:
         return None
-    return shape.cls(**{name.lstrip("_"): put_together(part, fields) for name, part in shape.attributes.items()})
+    parts = {name: part for name, part in shape.attributes.items() if not isinstance(part, str) or part in fields}
+    return shape.cls(**{name.lstrip("_"): put_together(part, fields) for name, part in parts.items()})
 
 
 def fields_of(shape: Shape, value: Any) -> Fields:

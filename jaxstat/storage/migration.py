@@ -211,8 +211,7 @@ def _likelihood_fit(static: Any, arrays: Any) -> dict[str, Any]:
 
 
 def _estimates(static: Any, arrays: Any) -> dict[str, Any]:
-    estimate = _old(arrays, "inference.estimate.Estimate")
-    return _old(static, "results.inference.Heading") | estimate | dict(noise=None, exact=None)
+    return _old(static, "results.inference.Heading") | _old(arrays, "inference.estimate.Estimate")
 
 
 def _manova(_: None, arrays: Any) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def _read_enum(member: str, type: Any, base: str | None, members: tuple) -> Enum
         return type[member]
     key = repr((type.role, base, members))
     if key not in _STAND_INS:
-        _STAND_INS[key] = Enum(str(type.role), members, type=_ENUM_BASES[base])  # type: ignore[misc]
+        _STAND_INS[key] = Enum(str(type.role), members, type=_ENUM_BASES[base])
     return _STAND_INS[key][member]
 
 
