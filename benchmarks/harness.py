@@ -26,6 +26,8 @@ class Workload:
     peers: dict[str, Callable[[], Call]]
     """Each entry sets a peer up, outside the timing, and returns its call."""
     check: Callable[[Any, Any], None] = field(default=lambda ours, theirs: agree(ours, theirs))
+    earlier_calls: int = 0
+    """Made between the first call and the warm ones."""
 
 
 def agree(ours: Any, theirs: Any, tolerance: float = 2e-3) -> None:
@@ -72,6 +74,8 @@ def warm_seconds(call: Call, budget: float = 1.5) -> float:
 
 def measure(workload: Workload, budget: float = 1.5) -> dict[str, Any]:
     answer, first, memory = first_call(workload.ours)
+    for _ in range(workload.earlier_calls):
+        workload.ours()
     result: dict[str, Any] = {"first": first, "memory": memory, "warm": warm_seconds(workload.ours, budget)}
     result.update(peers={}, absent=[])
     for name, prepare in workload.peers.items():

@@ -29,7 +29,7 @@ def _lad(rng: np.random.Generator, n: int, p: int, method: str, repeats: int = 1
     )
 
 
-@workload(2, 8)
+@workload(4, 8)
 def lad(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """median regression, 100,000 x 20"""
     return _lad(rng, size(100_000), size(20), "fn")
@@ -47,7 +47,7 @@ def lad_small(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     return _lad(rng, size(500), size(5), "br", 100)
 
 
-@workload(5)
+@workload(2)
 def lad_bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """median regression, 500 x 5, 2,000 resamples"""
     (X, y), reps = heavy_tailed(rng, size(500), size(5)), size(2000)

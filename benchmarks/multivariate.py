@@ -63,7 +63,7 @@ def pca_wide(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     return _pca(predictors(rng, size(300), size(20_000)))
 
 
-@workload(10)
+@workload(2)
 def pca_batch(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """5,000 PCAs of 100 x 8"""
     X = predictors(rng, size(5000), size(100), size(8))
@@ -76,19 +76,19 @@ def _classify(name: str, X: np.ndarray, labels: np.ndarray) -> Workload:
     return Workload(lambda: getattr(js, name)(X, labels).posterior(X), {"scikit-learn": peer}, similar)
 
 
-@workload(2, 5)
+@workload(5, 20)
 def qda(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """600,000 x 40, four classes, with posteriors"""
     return _classify("qda", *classes(rng, 4, size(600_000), size(40)))
 
 
-@workload(2, 5)
+@workload(2)
 def lda(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """600,000 x 40, four classes, with posteriors"""
     return _classify("lda", *classes(rng, 4, size(600_000), size(40)))
 
 
-@workload(10)
+@workload(2)
 def lda_batch(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """5,000 LDAs of 150 x 4, three classes, with posteriors"""
     X, labels = classes(rng, 3, size(5000), size(150), size(4))
@@ -124,7 +124,7 @@ def kmeans_starts(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     return _kmeans(X, k, {"seed": 0}, {"n_init": 10, "tol": 0, "random_state": 0}, check)
 
 
-@workload(0.9)
+@workload(2)
 def hclust(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """5,000 x 10, complete linkage"""
     from scipy.cluster.hierarchy import linkage

@@ -27,7 +27,7 @@ def search(function: Callable, X: np.ndarray, y: np.ndarray, family: str | None)
     return partial(function, "y ~ " + " + ".join(names), pd.DataFrame(X, columns=names).assign(y=y), family=family)
 
 
-@workload(12, 50)
+@workload(20, 50)
 def stepwise(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """logit, 5,000 rows, 40 candidates, AIC"""
     X, y = sparse_data(rng, size(5000), size(40), "binomial")
@@ -76,7 +76,7 @@ def _logit_subsets(rng: np.random.Generator, n: int, p: int) -> Workload:
     )
 
 
-@workload(1)
+@workload(2)
 def logit_subsets(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """logit, 1,000 rows, 30 candidates, best of each size"""
     return _logit_subsets(rng, size(1000), size(30))

@@ -22,7 +22,7 @@ def logit_generator(n: int, p: int) -> Callable:
     return generate
 
 
-@workload(20)
+@workload(2)
 def simulate(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """30,000 simulated logits of 100 x 3"""
     n, p, reps, seed = size(100), size(3), size(30_000), int(rng.integers(1000))

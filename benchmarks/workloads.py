@@ -69,7 +69,7 @@ def same_spread(ours: np.ndarray, theirs: Any) -> None:
     np.testing.assert_allclose((theirs[0].mean(0) - ours.mean(0)) / ours.std(0), 0, atol=7 / np.sqrt(len(ours)))
 
 
-@workload(8, 25)
+@workload(10, 30)
 def bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """logit, 5,000 x 20, 2,000 resamples"""
     (X, y), reps = logit_data(rng, size(5000), size(20)), size(2000)
@@ -84,35 +84,36 @@ def bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     )
 
 
-@workload(7, 20)
+@workload(8, 20)
 def responses(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """5,000 Poisson responses on one 2,000 x 10 design"""
     X, Y = count_data(rng, size(5000), size(2000), size(10))
     return Workload(partial(glm, "poisson", X, Y), batch_peers("poisson", X, Y))
 
 
-@workload(3, 8)
+@workload(4, 8)
 def datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """20,000 logits of 200 x 5"""
     X, Y = logit_data(rng, size(20_000), size(200), size(5))
     return Workload(partial(glm, "binomial", X, Y), batch_peers("binomial", X, Y))
 
 
-@workload(2.5, 6)
+@workload(3, 8)
 def large(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """one logit, 1,000,000 x 50"""
     X, y = logit_data(rng, size(1_000_000), size(50))
     return Workload(partial(glm, "binomial", X, y), {"scikit-learn": partial(peers.sklearn, "binomial", X, y)})
 
 
-@workload(2, 5)
+@workload(1.5, 5)
 def small(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
-    """one logit, 500 x 5"""
+    """one logit, 500 x 5, after 2,000 calls"""
     X, y = logit_data(rng, size(500), size(5))
-    return Workload(partial(glm, "binomial", X, y), {"statsmodels": partial(peers.statsmodels, "binomial", X, y)})
+    theirs = {"statsmodels": partial(peers.statsmodels, "binomial", X, y)}
+    return Workload(partial(glm, "binomial", X, y), theirs, earlier_calls=2000)
 
 
-@workload(0.6, 1)
+@workload(0.8, 1.5)
 def cold(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """new process: import, fit a formula, print"""
     # An installed package is byte-compiled, as the peer is. A checkout may not be.
@@ -145,7 +146,7 @@ def least_squares(rng: np.random.Generator, size: Callable[[int], int]) -> Workl
     return Workload(lambda: answer(js.lm(X, y)), {**solvers, "scikit-learn": partial(peers.sklearn, "gaussian", X, y)})
 
 
-@workload(0.67)
+@workload()
 def own_family(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`responses`, with the Poisson written as a `Family`"""
     X, Y = count_data(rng, size(5000), size(2000), size(10))
@@ -153,7 +154,7 @@ def own_family(rng: np.random.Generator, size: Callable[[int], int]) -> Workload
     return Workload(partial(glm, family, X, Y), {"built-in": lambda: partial(glm, "poisson", X, Y)})
 
 
-@workload(10)
+@workload(2)
 def mle(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """censored regression by `mle`, 5,000 x 10"""
     Z = peers.with_ones(predictors(rng, size(5000), size(10)))
@@ -169,7 +170,7 @@ def mle(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     )
 
 
-@workload(10)
+@workload(2)
 def negative_binomial(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """2,000 negative binomial responses on one 500 x 5 design"""
     X, members = predictors(rng, size(500), size(5)), size(2000)
@@ -180,7 +181,7 @@ def negative_binomial(rng: np.random.Generator, size: Callable[[int], int]) -> W
     )
 
 
-@workload(5)
+@workload()
 def lm_bootstrap(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """least squares, 5,000 x 20, 2,000 resamples"""
     X, reps = predictors(rng, size(5000), size(20)), size(2000)
@@ -286,7 +287,7 @@ def _beside_clean(family: str, clean: tuple, spoilt: tuple, hard: np.ndarray) ->
     return Workload(partial(glm, family, *spoilt), {"clean batch": lambda: partial(glm, family, *clean)}, check)
 
 
-@workload(0.5)
+@workload()
 def separated_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`datasets` with 5% completely separated"""
     X, Y = logit_data(rng, size(20_000), size(200), size(5))
@@ -294,7 +295,7 @@ def separated_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> 
     return _beside_clean("binomial", (X, Y), (X, np.where(hard[:, None], X[..., 0] > 0, Y)), hard)
 
 
-@workload(0.5)
+@workload()
 def aliased_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`datasets` with 5% aliased"""
     X, Y = logit_data(rng, size(20_000), size(200), size(5))
@@ -303,7 +304,7 @@ def aliased_datasets(rng: np.random.Generator, size: Callable[[int], int]) -> Wo
     return _beside_clean("binomial", (X, Y), (spoilt, Y), hard)
 
 
-@workload(0.5)
+@workload()
 def separated_responses(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
     """`responses` with an all-zero group in 5%"""
     X, Y = count_data(rng, size(5000), size(2000), size(10))
