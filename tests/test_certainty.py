@@ -95,8 +95,7 @@ def test_only_what_rests_on_one_cluster_or_one_row_lacks_a_test(model, right):
     alone = [d.g == 0, d.index == 0]
     for is_alone, options in zip(alone, [{"cluster": "g"}, {"cov": "HC1"}], strict=True):
         fit = MODELS[model](right, d.assign(level=np.where(is_alone, "a", "b")), **options)
-        # A difference from the lone row keeps R's test, on the other rows' variance.
-        assert np.isnan(fit.pvalue).tolist() == [True, right == "level" and "cluster" in options]
+        assert np.isnan(fit.pvalue).tolist() == [True, right == "level"]
         assert np.isnan(fit.interval({"level": ["a", "b"]})).all(1).tolist() == [True, False]
 
 
@@ -120,6 +119,26 @@ def test_a_covariate_lends_a_lone_cluster_no_test(model):
         with pytest.warns(js.FitWarning):
             limits = js.bootstrap(js.lm(X, y), 200, seed=1, kind="wild", cluster=g).confint()
         assert np.isnan(limits).all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("options", [{"cov": "HC0"}, {"cluster": "g"}])
+def test_a_likelihood_gives_no_test_for_a_parameter_of_one_cluster_or_row(options):
+    d = trial()
+    fit = MODELS["mle"]("", d.assign(arm=1.0 * (d.g == 2 if "cluster" in options else d.index == 2)), **options)
+    assert np.isfinite(fit.se).all() and np.isnan(fit.pvalue).tolist() == [False, True]
+
+
+def test_an_exact_median_regression_has_no_tests():
+    d = trial()
+    assert np.isnan(js.quantreg("y ~ x + z", d.assign(y=1 + 2 * d.x)).pvalue).all()
+
+
+def test_a_simulation_counts_no_limits_that_the_fits_lack():
+    g = np.arange(40) // 8
+    study = js.simulate(
+        lambda key: jax.random.normal(key, (40,)), lambda y: js.lm(1.0 * (g == 0), y, cluster=g), 50, truth=0, seed=1
+    )
+    assert np.isnan(study.coverage).tolist() == np.isnan(study.power).tolist() == [False, True]
 
 
 def test_a_small_variance_is_not_taken_for_none():

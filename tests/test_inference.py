@@ -109,8 +109,9 @@ def test_a_row_with_its_own_column_leaves_a_sandwich_no_test_of_every_coefficien
     fits = js.lm(X, rng.normal(size=40), **options)
     assert np.isnan([fits.test(np.eye(4)).stat, [fit.test(np.eye(4)).stat for fit in fits]]).all()
     assert np.isnan(fits.region().half_axes).all()
-    slopes = fits.coef[0, 1:]
-    close(fits.test(np.eye(4)[1:]).stat[0], slopes @ np.linalg.solve(fits.cov[0, 1:, 1:], slopes) / 3)
+    assert np.isnan(fits.pvalue[:, 3]).all() and np.isfinite(fits.pvalue[:, :3]).all()
+    slopes = fits.coef[0, 1:3]
+    close(fits.test(np.eye(4)[1:3]).stat[0], slopes @ np.linalg.solve(fits.cov[0, 1:3, 1:3], slopes) / 2)
 
 
 def test_contrasts_are_finite_whenever_the_data_determine_them(d):

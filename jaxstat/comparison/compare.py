@@ -50,7 +50,7 @@ def nested_test(big: Any, stat: Array, df: Array) -> Test:
     """From F or chi-squared statistics, as the larger fit calls for."""
     xp, missing = namespace(stat, df), namespace(stat).isnan(stat) | (df < 1)
     has_dispersion = isinstance(big, Fit) and big._static.settings.family.has_dispersion
-    if has_dispersion and not big._static.settings.quantile:
+    if has_dispersion:
         missing = missing | big._is_exact
     stat, terms = xp.maximum(xp.where(missing, 1, stat), 0), xp.maximum(df, 1)
     if big.n_clusters is not None:

@@ -107,7 +107,7 @@ class Estimate(NamedTuple):
     exact: Array = None
     """The members that fit their data exactly. Their errors are rounding, and support no test or limit."""
     blind: Array = None
-    """With clusters: projects on the directions in which one of them can move the estimate unseen."""
+    """With a `meat`: projects on the directions in which one cluster or row can move the estimate unseen."""
 
     def coef(self) -> Array:
         return withhold(self.value, self.no_value, np.nan if self.fill is None else self.fill)
@@ -131,8 +131,8 @@ class Estimate(NamedTuple):
             self.root**2, self.noise
         )
 
-    def rests_on_one_cluster(self) -> Array:
-        """The entries whose variance leaves out a cluster's own effect, because the design has a column for it."""
+    def rests_on_one_unit(self) -> Array:
+        """The entries whose variance leaves out the error of a cluster or a row that has a column to itself."""
         if self.blind is None:
             return None
         xp = namespace(self.root, self.blind)
@@ -152,7 +152,7 @@ class Estimate(NamedTuple):
         exact = (
             None if self.exact is None else namespace(self.exact).broadcast_to(self.exact[..., None], self.value.shape)
         )
-        return _either(_either(self.lacks_error(), self.rests_on_one_cluster()), exact)
+        return _either(_either(self.lacks_error(), self.rests_on_one_unit()), exact)
 
     def lacks_any(self) -> Array:
         missing = self.lacks_test()

@@ -41,6 +41,8 @@ class Tally(NamedTuple):
     """In each cluster: the rows in use, and the clusters that they stand for."""
     residuals: Array = None
     """In each cluster: the total of the residuals, and of their sizes."""
+    unmoved: Array = None
+    """How many rows have a residual of zero."""
 
 
 class Meat(NamedTuple):
@@ -53,7 +55,7 @@ class Meat(NamedTuple):
     clusters: Array = None
     """How many have rows in use."""
     blind: Array = None
-    """Projects on the directions in which a whole cluster can move the estimate and leave every residual as it is."""
+    """Projects on the directions in which one cluster or row can move the estimate and change no residual."""
 
 
 def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int | None = None) -> Tally:
@@ -61,25 +63,34 @@ def tally(kind: str, scores: Scores, cluster: Array, copies: Array, count: int |
     whitened, freq, leverage, residual = scores
     xp, nobs, exact = namespace(whitened, freq), freq.sum(-1), None
     score = matvec(whitened, freq)
+    unmoved = None
+    if residual is not None and xp is np:
+        size = abs(residual)
+        unmoved = ((size <= _nearly_zero(size) * size.mean(-1, keepdims=True)) & (freq > 0)).sum(-1)
     if cluster is not None:
         copies, used = 1 if copies is None else xp.where(copies > 0, copies, 1), (freq > 0).astype(whitened.dtype)
         share, sizes = freq / xp.sqrt(copies), xp.stack([used, used * copies], -2)
         whitened = whitened if xp is np and every(share == 1) else whitened * share[..., None, :]
         sums, sizes = (cluster_sums(values, cluster, count) for values in (whitened, sizes))
         totals = None
-        if residual is not None and xp is np:
+        if unmoved is not None:
             totals = cluster_sums(np.stack([residual * freq, abs(residual) * freq], -2), cluster, count)
-        return Tally(sums, nobs, score, None, sizes[..., 0, :], sizes[..., 1, :], totals)
+        return Tally(sums, nobs, score, None, sizes[..., 0, :], sizes[..., 1, :], totals, unmoved)
     if kind in ("HC2", "HC3"):
         is_exact = leverage > 1 - float(np.finfo(whitened.dtype).eps) ** 0.6
         exact = (is_exact & (freq > 0)).sum(-1)
         freq = freq / xp.where(is_exact, 1, 1 - leverage) ** (1 if kind == "HC2" else 2)
-    return Tally(weighted_products(whitened, freq), nobs, score, exact)
+    return Tally(weighted_products(whitened, freq), nobs, score, exact, unmoved=unmoved)
+
+
+def _nearly_zero(residuals: Array) -> float:
+    """A share of a typical residual that is more than an iterated fit leaves of a zero."""
+    return float(np.finfo(residuals.dtype).eps) ** 0.4
 
 
 def meat(kind: str, total: Tally, rank: Array, is_stationary: bool = True) -> Meat:
     """The scores sum to zero if the fit `is_stationary`. The noise leaves out the rounding of the scores themselves."""
-    matrix, nobs, score, exact, rows, repeats, _ = total
+    matrix, nobs, score, exact, rows, repeats, *_ = total
     clusters = None
     xp, factor = namespace(matrix, nobs), 1
     if rows is not None:
@@ -100,12 +111,14 @@ def meat(kind: str, total: Tally, rank: Array, is_stationary: bool = True) -> Me
 
 
 def may_have_own_columns(total: Tally) -> bool:
-    """Whether some cluster's residuals cancel, as they do where the design has a column for it alone."""
-    if total.residuals is None:
+    """Whether some cluster's or row's residuals cancel, as they do where the design has a column for it alone."""
+    if total.unmoved is None or total.unmoved.any():
         return True
+    if total.residuals is None:
+        return False
     balance, sizes = np.moveaxis(total.residuals, -2, 0)
     typical = sizes + sizes.sum(-1, keepdims=True) / total.nobs[..., None]
-    return bool(((abs(balance) <= np.finfo(sizes.dtype).eps ** 0.3 * typical) & (total.rows > 0)).any())
+    return bool(((abs(balance) <= _nearly_zero(sizes) * typical) & (total.rows > 0)).any())
 
 
 def blind_directions(sums: Array) -> Array:
@@ -118,6 +131,16 @@ def blind_directions(sums: Array) -> Array:
     shortfall = abs(information - (directions**2).sum(-2))
     is_spanned = shortfall < float(np.finfo(sums.dtype).eps) ** 0.4 * information
     return weighted_products(directions, xp.where(is_spanned, 1 / xp.where(is_spanned, information, 1), 0))
+
+
+def with_null_space_blind(found: Meat, nobs: Array, rank: Array) -> Meat:
+    """For a model with no design: given enough clusters, a direction with no variance is one cluster's alone."""
+    xp = namespace(found.matrix)
+    matrix = xp.nan_to_num(found.matrix if xp is np else jax.lax.stop_gradient(found.matrix))
+    variances, directions = xp.linalg.eigh(matrix)
+    units = nobs if found.clusters is None else found.clusters
+    is_null = (variances < found.noise.max(-1, keepdims=True)) & (units > rank)[..., None]
+    return found._replace(blind=(directions * is_null[..., None, :]) @ directions.mT)
 
 
 def cluster_sums(values: Array, cluster: Array, count: int | None) -> Array:

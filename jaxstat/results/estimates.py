@@ -176,8 +176,6 @@ class FitEstimates(FitPasses):
                 total = total._replace(products=half @ root if count is None else half, score=vecmat(total.score, root))
             is_penalised = fit._static.settings.firth or data.ridge is not None
             found = meat(kind, total, fit.rank, not is_penalised)
-            if data.cluster is None:
-                return found
             is_worth_a_pass = is_penalised or may_have_own_columns(total)
             return found._replace(blind=blind_spots(fit, root) if is_worth_a_pass else np.zeros_like(found.matrix))
 

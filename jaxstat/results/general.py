@@ -17,7 +17,7 @@ from jaxstat.engine.withhold import withhold, without_derivative
 from jaxstat.errors import DataError, Status
 from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import Estimate
-from jaxstat.inference.sandwich import Meat, Scores, meat, tally
+from jaxstat.inference.sandwich import Meat, Scores, meat, tally, with_null_space_blind
 from jaxstat.results.base import TRACED, computed, derived
 from jaxstat.results.model import ModelFit
 
@@ -155,7 +155,8 @@ class MLEFit(ModelFit):
         sample, kind, scores = self._data, str(self._static.sandwich), self._row_scores()[0]
         found = meat(kind, tally(kind, scores, sample.cluster, sample.copies), self.rank)
         squares = (scores.whitened**2 * scores.freq[..., None, :]).sum((-2, -1))
-        return found._replace(noise=found.noise + float(np.finfo(squares.dtype).eps) * squares[..., None])
+        found = found._replace(noise=found.noise + float(np.finfo(squares.dtype).eps) * squares[..., None])
+        return with_null_space_blind(found, self._solution.nobs, self.rank)
 
     @computed
     def influence(self) -> Array:

@@ -10,7 +10,6 @@ from jaxstat.engine.linalg import balanced_root
 from jaxstat.engine.predictor import product, whitened
 from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError
-from jaxstat.inference.estimate import Estimate
 from jaxstat.inference.sandwich import Meat, Scores, meat, tally
 from jaxstat.results.base import derived
 from jaxstat.results.fit import Fit
@@ -73,10 +72,6 @@ class QuantileFit(Fit):
     @derived
     def _meat(self) -> Meat:
         return self._by_parts(_powell)
-
-    def _for_tests(self, estimate: Estimate) -> Estimate:
-        """An exact fit has no kernel errors to begin with."""
-        return estimate
 
     def _check_profile(self, level: float) -> None:
         _lacking("method='profile'")(self)

@@ -64,7 +64,7 @@ def blind_spots(fit: FitPasses, root: Array) -> Array:
     settings, solution, count = fit._static.settings, fit._solution, cluster_count(fit)
     p = solution.coef.shape[-1]
 
-    def of_rows(data: Problem, _: slice) -> Array:
+    def of_rows(data: Problem, _: slice) -> tuple[Array, Array]:
         at = fit._at_estimate(data)
         xp, finite = namespace(at.eta), at.used & namespace(at.eta).isfinite(at.eta)
         eta, information = xp.where(finite, at.eta, at.family.harmless_eta), xp.where(finite, at.rows.weight, 0)
@@ -76,9 +76,12 @@ def blind_spots(fit: FitPasses, root: Array) -> Array:
             at.data.X, root[..., :p, :] * (np.arange(root.shape[-1]) < p), solution.shift, settings.intercept
         )
         terms = xp.concatenate([white * information[..., None, :], information[..., None, :]], -2)
-        return cluster_sums(terms, data.cluster, count)
+        # A row is like a cluster of its own, unless it is repeated.
+        of_single_rows = blind_directions(terms if data.freq is None else terms * (data.freq <= 1)[..., None, :])
+        return of_single_rows, None if data.cluster is None else cluster_sums(terms, data.cluster, count)
 
-    return blind_directions(fit._sum_over_rows(of_rows, 2 * (count or 0)))
+    of_single_rows, by_cluster = fit._sum_over_rows(of_rows, 2 * (count or 0))
+    return of_single_rows if by_cluster is None else of_single_rows + blind_directions(by_cluster)
 
 
 def row_influence(fit: FitPasses) -> Array:

@@ -58,6 +58,8 @@ def _read_leaf(leaf: Any, path: str, title: str) -> tuple[Outcome, Naming]:
         coef, several = jnp.asarray(leaf.coef), isinstance(leaf, MultivariateFit)
         df = (leaf._design if isinstance(leaf, MultivariateFit) else leaf)._estimate.df
         df = jnp.inf if df is None else jnp.expand_dims(df, (-1, -2)[: 1 + several])
+        # An error that supports no test gives no limits either.
+        se = jnp.where(jnp.isnan(leaf.stat), jnp.nan, leaf.se)
         terms = (
             [f"{name}:{y}" for name in leaf.names for y in leaf.responses]
             if isinstance(leaf, MultivariateFit)
@@ -65,7 +67,7 @@ def _read_leaf(leaf: Any, path: str, title: str) -> tuple[Outcome, Naming]:
         )
         members = np.ndindex(coef.shape[: coef.ndim - 1 - several])
         names = tuple(f"{path}{'.' * bool(path)}{term}{list(at) or ''}" for at in members for term in terms)
-        outcome = Outcome(coef, leaf.se, jnp.broadcast_to(df, coef.shape), getattr(leaf, "status", None))
+        outcome = Outcome(coef, se, jnp.broadcast_to(df, coef.shape), getattr(leaf, "status", None))
     elif isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)) and not jnp.iscomplexobj(leaf):
         coef = jnp.asarray(leaf)
         coef = coef if coef.dtype in (np.float32, np.float64) else coef.astype(float)
