@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import stats  # noqa: F401
 from support import close, same_fit
 
 import jaxstat as js
@@ -459,3 +460,122 @@ def test_a_coding_is_plain_data(d, terms):
     restored = coding_from_plain(state, scope)
     assert set(scope) <= {"pd", "length"} and restored.names == coding.names
     close(restored.design(Frame.open(d[:4])), coding.design(Frame.open(d))[:4])
+
+
+CODES = {"a": 1, "b": 5, "c": 2, np.nan: 1}
+
+
+def landfill(values):
+    return values > 5
+
+
+@pytest.mark.parametrize(
+    "column, own, is_kept",
+    [
+        ("z", lambda v: np.nan_to_num(v), True),
+        ("z", lambda v: np.fmax(v, 0), True),
+        ("z", lambda v: v != v, True),
+        ("z", lambda v: np.where(v == v, v > 0, 0), True),
+        ("g", lambda v: v.map(CODES), True),
+        ("g", lambda v: [CODES[e] if isinstance(e, str) else 0 for e in v], True),
+        ("grade", lambda v: v.cat.codes, False),
+        ("x", landfill, False),
+        ("z", lambda v: np.select([v < -1, v > 1], [0, 2], 1), False),
+        ("z", lambda v: np.digitize(v, [-1, 1]), False),
+        ("z", lambda v: v.apply(lambda e: max(0, e)), False),
+        ("k", lambda v: v.isin([1, 2]), False),
+        ("g", lambda v: v == "a", False),
+        ("day", lambda v: v.dt.day_of_week.isin([5, 6]), False),
+    ],
+)
+def test_own_function_keeps_the_rows_that_it_fills(gappy, column, own, is_kept):
+    made = pd.Series(own(gappy[column])).astype(float)
+    expected = js.lm("y ~ made", gappy.assign(made=made if is_kept else made.where(gappy[column].notna())))
+    fit = js.lm(f"y ~ own({column})", gappy)
+    assert fit.nobs == expected.nobs
+    close(fit.coef, expected.coef)
+    row = np.flatnonzero(gappy[column].isna())[:1]
+    close(fit.predict(gappy.iloc[row]), expected.fitted[row])
+
+
+def test_own_function_makes_no_level_of_a_missing_value(gappy):
+    def label(values):
+        return [f"site {value}" for value in values]
+
+    close(js.lm("y ~ label(g)", gappy).coef, js.lm("y ~ g", gappy).coef)
+
+
+def previous(values):
+    earlier = np.zeros(len(values))
+    earlier[1:] = np.asarray(values)[:-1]
+    return earlier
+
+
+@pytest.mark.parametrize(
+    "term, make",
+    [
+        ("previous(z)", lambda z: z.shift(fill_value=0)),
+        ("np.r_[np.nan, z[:-1]]", lambda z: z.shift()),
+        ("np.append(np.nan, np.diff(z))", lambda z: z.diff()),
+    ],
+)
+@pytest.mark.parametrize("by", [None, "unit"])
+def test_lag_by_hand_stays_within_groups(gappy, term, make, by):
+    table = gappy.assign(made=make(gappy.groupby(by).z if by else gappy.z))
+    fit, expected = (js.lm(f"y ~ {right} + center(x)", table, by=by) for right in (term, "made"))
+    close(fit.coef, expected.coef)
+    close(fit.predict(table), expected.predict(table))
+
+
+def test_own_summary_is_of_all_groups(d):
+    def centred(values):
+        return values - values.mean()
+
+    close(js.lm("y ~ centred(x)", d, by="unit").coef, js.lm("y ~ center(x)", d, by="unit").coef)
+
+
+def test_own_power_or_quotient_must_be_defined(d):
+    def root(values):
+        return (2 * values) ** 0.5
+
+    def share(values):
+        return (values - 1) / (values - 1) * values
+
+    def trimmed(values):
+        return (values**2 / 2).where(values > 0)
+
+    for term in ("root(z)", "share(k)"):
+        with pytest.raises(js.DataError, match="is undefined in row"):
+            js.lm(f"y ~ {term}", d)
+    assert js.lm("y ~ trimmed(z)", d).nobs == (d.z > 0).sum()
+
+
+def test_a_comparison_as_response_has_boolean_classes(gappy):
+    rules = js.classifier(js.glm("I(y > 0) ~ x", gappy, family="binomial")), js.lda("I(y > 0) ~ x", gappy)
+    for rule in rules:
+        assert [type(label) for label in np.asarray(rule.classes).tolist()] == [bool, bool]
+        assert rule.predict(gappy.dropna()).dtype == bool
+
+
+def test_a_bare_attribute_is_told_its_spelling(d):
+    with pytest.raises(js.DataError, match=r"I\(day.dt.year\)"):
+        js.lm("y ~ day.dt.year", d)
+
+
+@pytest.mark.parametrize("knots", ["np.quantile(x, [0.3, 0.6])", "x.quantile([0.3, 0.6])", "[x.median()]"])
+def test_knots_at_a_summary_come_from_the_rows_in_use(gappy, knots):
+    used = gappy.dropna(subset=["x", "y", "z"])
+    x = used.x.repeat(used.f)
+    fixed = list(eval(knots, {"np": np, "x": x}))  # noqa: F841
+    fit = js.lm(f"y ~ bs(x, knots={knots}) + z.abs()", gappy, freq="f")
+    close(fit.coef, js.lm("y ~ bs(x, knots=fixed) + z.abs()", used.loc[x.index]).coef)
+    close(fit.predict(gappy.iloc[5:8]), fit.predict(gappy)[5:8])
+
+
+def test_one_gap_spoils_no_rank_or_median(gappy):
+    close(js.lm("y ~ I(x > np.median(x))", gappy).coef, js.lm("y ~ I(x > x.median())", gappy).coef)
+    close(js.lm("y ~ stats.rankdata(x)", gappy).coef, js.lm("y ~ x", gappy.assign(x=gappy.x.rank())).coef)
+
+
+def test_a_column_has_its_name_in_a_term(d):
+    assert js.lm("y ~ pd.concat([x, z], axis=1)", d).names[1].endswith("[x]")

@@ -12,6 +12,9 @@ from jaxstat.data.operands import EXACT_IN_FLOAT, as_floats, as_integers, blanke
 REFUSALS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 """How a function turns down the type of its arguments, or a missing value among them."""
 
+ROUNDING = 1e-9
+"""The relative difference within which two evaluations of a term agree."""
+
 _FITS_INT64 = 0.999 * 2.0**63
 """With room for the rounding of the float that is compared with it."""
 _BITWISE = (operator.and_, operator.or_)

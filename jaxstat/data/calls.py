@@ -1,7 +1,7 @@
 """Calling a function or a method on a formula's operands, whatever their gaps, groups and integer types."""
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 from formulaic import FactorValues
 
 from jaxstat.data import arithmetic, vocabulary
-from jaxstat.data.operands import as_floats, as_integers, blanked, is_whole, kind_of, retyped
+from jaxstat.data.operands import as_floats, as_integers, is_whole, kind_of, retyped
 from jaxstat.errors import DataError
 
 _ARRAYS = (pd.Series, pd.DataFrame, pd.Categorical, np.ndarray)
@@ -52,6 +52,10 @@ class Call(NamedTuple):
         made = [value for value, own in zip(self.inputs, self.from_rows, strict=True) if own]
         return list(filter(rows.fit, _flat(made)))
 
+    def lacking(self, rows: Rows) -> np.ndarray:
+        """The rows in which an operand of one column is missing."""
+        return rows.missing_in(values for values in self.operands(rows) if values.ndim == 1)
+
 
 def _flat(value: Any) -> Iterator[Any]:
     if isinstance(value, (list, tuple)):
@@ -62,33 +66,51 @@ def _flat(value: Any) -> Iterator[Any]:
 
 
 def perform(call: Call, rows: Rows) -> Any:
-    """It is missing where an operand is, unless the call sees to missing values or reads other rows."""
+    """Within groups, if it reads other rows. If it cannot bear missing values, on the rows that have none."""
     operands = call.operands(rows)
-    missing = rows.missing_in(values for values in operands if values.ndim == 1)
     in_sequence = vocabulary.runs_in_sequence(call.words)
     if in_sequence and operands and rows.groups is not None and not call.keeps_groups:
         members = pd.Series(rows.groups).groupby(rows.groups).indices.values()
         result = _in_parts(call, rows, list(members))
     else:
         try:
-            result = _attempt(call, rows, None)
+            result = on_rows(call, rows, None)
         except arithmetic.REFUSALS:
+            missing = call.lacking(rows)
             if in_sequence or not missing.any():
                 raise
             result = _in_parts(call, rows, [np.flatnonzero(~missing)])
-    result = tidy(result, operands, rows)
-    if in_sequence or vocabulary.handles_missing(call.words) or not rows.fit(result):
-        return result
-    if isinstance(result, FactorValues):
-        return FactorValues(blanked(result.__wrapped__, missing), metadata=result.__formulaic_metadata__)
-    return blanked(result, missing)
+        else:
+            if call.is_opaque and not in_sequence and _is_spoilt(result, call, rows):
+                complete = np.flatnonzero(~call.lacking(rows))
+                result = _in_parts(call, rows, [complete]) if rows.fit(result) else on_rows(call, rows, complete)
+    return tidy(result, operands, rows)
+
+
+def _is_spoilt(result: Any, call: Call, rows: Rows) -> bool:
+    """NumPy's medians, and SciPy's ranks and z-scores, are all NaN if one value is."""
+    if kind_of(result) != "f" or not np.asarray(pd.isna(result)).all():
+        return False
+    return 0 < call.lacking(rows).sum() < rows.length
+
+
+def with_operands(call: Call, rows: Rows, change: Callable[[Any], Any]) -> Call:
+    """With each operand changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)(map(changed, value))
+        return change(value) if rows.fit(value) else value
+
+    pairs = zip(call.inputs, call.from_rows, strict=True)
+    return call._replace(inputs=[changed(value) if own else value for value, own in pairs])
 
 
 def _in_parts(call: Call, rows: Rows, parts: list[np.ndarray]) -> Any:
     """Its results on some sets of rows, joined; missing in any other row."""
     pieces = []
     for positions in parts:
-        result = _attempt(call, rows, positions)
+        result = on_rows(call, rows, positions)
         piece = pd.DataFrame(result) if isinstance(result, dict) or np.ndim(result) > 1 else pd.Series(result)
         if len(piece) != len(positions):
             raise DataError(f"it has {len(piece)} values for {len(positions)} rows")
@@ -97,7 +119,7 @@ def _in_parts(call: Call, rows: Rows, parts: list[np.ndarray]) -> Any:
     return retyped(joined) if joined.ndim == 1 else joined
 
 
-def _attempt(call: Call, rows: Rows, positions: np.ndarray | None) -> Any:
+def on_rows(call: Call, rows: Rows, positions: np.ndarray | None) -> Any:
     """On the rows at some `positions`, or on all."""
     run = partial(_run, call, rows, positions)
     if not any(kind_of(values) in ("i", "u") for values in call.operands(rows)):
@@ -112,16 +134,12 @@ def _attempt(call: Call, rows: Rows, positions: np.ndarray | None) -> Any:
 
 def _run(call: Call, rows: Rows, positions: np.ndarray | None, convert_integers: Callable[[Any], Any] | None) -> Any:
     def prepared(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return type(value)(map(prepared, value))
-        if not rows.fit(value):
-            return value
         value = _widened(_taken(value, positions), call.name in vocabulary.COMPARING and not call.is_opaque)
         if convert_integers is not None and kind_of(value) in ("i", "u"):
             value = convert_integers(value)
         return value.copy() if call.is_opaque else value  # It may write to its argument.
 
-    inputs = [prepared(value) if own else value for value, own in zip(call.inputs, call.from_rows, strict=True)]
+    inputs = with_operands(call, rows, prepared).inputs
     result = call.function(*inputs)
     if isinstance(result, pd.Series):
         result = _in_row_order(result, rows.length if positions is None else len(positions), inputs)
@@ -176,29 +194,3 @@ def tidy(result: Any, operands: list[Any], rows: Rows) -> Any:
         if np.isnan(numbers).any() and is_whole(numbers):
             return as_integers(numbers)
     return result if isinstance(result.dtype, np.dtype) else as_floats(result)
-
-
-def call_method(owner: Any, path: tuple[str, ...], rows: Rows, /, *args: Any, **options: Any) -> Any:
-    """`path` is such as `("shift",)` or `("str", "upper")`."""
-    name = path[0]
-    if not isinstance(owner, pd.Series):
-        return reduce(getattr, path, owner)(*args, **options)
-    if name in ("fillna", "where", "mask") and isinstance(owner.dtype, pd.CategoricalDtype):
-        # As text would, a categorical takes a new label for its missing values.
-        labels = [value for value in (*args, *options.values()) if np.isscalar(value) and pd.notna(value)]
-        owner = owner.cat.add_categories([label for label in labels if label not in owner.dtype.categories])
-    if name in ("where", "mask") and not callable(args[0] if args else options.get("cond")):
-        return arithmetic.replace_where(getattr(owner, name), *args, **options)
-    if name == "isin" and lists_missing(*args, **options):
-        return owner.isin(*args, **options) | owner.isna()
-    if rows.groups is not None and rows.fit(owner):
-        if name in vocabulary.GROUPED_IN_PANDAS:
-            owner = owner.groupby(rows.groups)
-        elif name == "groupby" and args:
-            keys = args[0] if isinstance(args[0], list) else [args[0]]
-            args = ([rows.groups, *keys], *args[1:])
-    return reduce(getattr, path, owner)(*args, **options)
-
-
-def lists_missing(values: Any) -> bool:
-    return isinstance(values, (list, tuple, set)) and any(pd.isna(value) is True for value in values)

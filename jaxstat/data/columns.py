@@ -95,6 +95,7 @@ def _read(values: Any, name: str) -> Column:
     if isinstance(dtype, pd.ArrowDtype):
         return _from_narwhals(nw.from_native(pd.array(values).__arrow_array__(), series_only=True), name)
     if dtype is None or isinstance(dtype, np.dtype):
+        values = values.values if isinstance(values, pd.Series) else values  # NumPy would search its index for names.
         array = np.asarray(values, object if isinstance(values, (list, tuple)) else None)
         if array.ndim != 1:
             raise DataError(f"'{name}' must be one column, but has shape {array.shape}")

@@ -7,20 +7,19 @@ as in R and Polars, unless the call is one that fills or flags it. And lags stay
 import ast
 import builtins
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from formulaic import FactorValues
 
-from jaxstat.data import arithmetic, vocabulary
-from jaxstat.data.calls import Call, Rows, call_method, lists_missing, perform, tidy
+from jaxstat.data import arithmetic, probes, vocabulary
+from jaxstat.data.callees import function_call, method_call
+from jaxstat.data.calls import Call, Rows, perform, tidy
 from jaxstat.data.expressions import compiled, names_in, read_expression, source_of
-from jaxstat.data.operands import as_floats, blanked, kind_of
-from jaxstat.data.transforms import NAMESPACES, TRANSFORMS, CallersLearner, Learner, State, exp10, hashed, in_days, lag
+from jaxstat.data.operands import blanked, is_whole, kind_of
+from jaxstat.data.transforms import NAMESPACES, TRANSFORMS, CallersLearner, Learner, State, hashed, lag
 from jaxstat.errors import DataError
 
 _ARITHMETIC = {
@@ -33,6 +32,12 @@ _COMPARISONS = {
     **{ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
 }
 _ACCESSORS = ("str", "dt", "cat")
+_JOINING = frozenset({"r_", "append", "concatenate", "concat", "hstack", "insert", "pad"})
+"""A lag is written by hand with these, out of pieces that have too few rows to be evaluated by themselves."""
+_MOST_REPEATED = 10**7
+"""Rows that `freq` may expand to for a summary. Beyond that, or if it is fractional, each row counts once."""
+IN_SEQUENCE = " #in sequence"
+"""Ends the key of a call that the fit found to read its rows in order. It learns nothing else."""
 
 
 class Setting(NamedTuple):
@@ -69,6 +74,10 @@ class Evaluation:
 
     def _visit(self, node: ast.expr) -> Any:
         match node:
+            case ast.Call(ast.Attribute(ast.Name("np" | "pd"), name)) | ast.Subscript(
+                ast.Attribute(ast.Name("np"), name)
+            ) if name in _JOINING and self._reads_rows(node) and not self._in_options:
+                return self._python(node)
             case ast.Constant(value):
                 return value
             case ast.Name(name):
@@ -172,7 +181,7 @@ class Evaluation:
         if isinstance(node, ast.Lambda) or not columns:
             self.is_transparent &= not columns
             return run(*map(names.get, columns))
-        words = vocabulary.words_in_code(compiled(node)).difference(columns)
+        words = set(vocabulary.words_in_code(compiled(node))).difference(columns)
         words = words.union(*map(vocabulary.words_of, map(names.get, compiled(node).co_names)))
         inputs = [names[name] for name in columns]
         return self._perform(node, Call("", run, inputs, [True] * len(inputs), words, is_opaque=True))
@@ -218,9 +227,9 @@ class Evaluation:
             owner, path, args, options = args[0], ("shift",), [*args[1:], *options.values()], {}
             from_rows = from_rows[1:]
         if path:
-            call = _method_call(owner, path, args, options, from_rows, self._rows)
+            call = method_call(owner, path, args, options, from_rows, self._rows)
         else:
-            call = _function_call(function, args, options, from_rows)
+            call = function_call(function, args, options, from_rows)
         return self._perform(node, call)
 
     def _callee(self, node: ast.expr) -> tuple[Any, Any, tuple[str, ...]]:
@@ -239,88 +248,70 @@ class Evaluation:
         keywords = {str(keyword.arg): keyword.value for keyword in node.keywords}
         first, *others = node.args or [keywords.pop("data" if "data" in keywords else "x")]
         values = self._visit(first)
-        # A summary among the options, such as knots at quantiles, is learnt with the rest.
+        read = self._learners_option if isinstance(function, Learner) else self._visit
         outer, self._in_options = self._in_options, True
-        args, options = list(map(self._visit, others)), {key: self._visit(part) for key, part in keywords.items()}
+        args, options = list(map(read, others)), {key: read(part) for key, part in keywords.items()}
         self._in_options = outer
         if isinstance(function, Learner) and self._reads_rows(first):
             return self._learn(source_of(node), function, values, args, options)
         return function(values, *args, **options)
 
+    def _learners_option(self, node: ast.expr) -> Any:
+        """A summary, such as knots at quantiles, is learnt with the rest: from the rows in use, `freq` times each."""
+        value, freq = self._visit(node), self.setting.freq
+        if freq is None or not self._reads_rows(node) or self._rows.fit(value):
+            return value
+        operands = {name: self.operands[name] for name in names_in(node) if name in self.operands}
+        counts = np.where(self._rows.missing_in(operands.values()), 0, freq)
+        if not (is_whole(counts) and counts.sum() <= max(_MOST_REPEATED, len(counts))):
+            counts = counts > 0
+        rows = np.repeat(np.arange(len(counts)), counts.astype(np.intp))
+        if not len(rows) or (counts == 1).all():
+            return value
+        operands = {name: values.iloc[rows].reset_index(drop=True) for name, values in operands.items()}
+        in_use = Evaluation(source_of(node), operands, Setting(len(rows), self.setting.context, self.setting.learnt))
+        return in_use.value()
+
     def _perform(self, node: ast.expr, call: Call) -> Any:
-        operands, in_sequence = call.operands(self._rows), vocabulary.runs_in_sequence(call.words)
-        self.in_sequence |= in_sequence
-        self.is_transparent &= not call.is_opaque and vocabulary.reads_one_row(call.words)
-        could_hide = in_sequence and self.setting.freq is not None and not vocabulary.handles_missing(call.words)
-        if could_hide:
-            # A lag would carry an undefined value to another row, where it would pass for a missing one.
-            for row in np.flatnonzero(self.undefined & self._rows.missing_in(operands))[:1]:
-                raise undefined_error(source_of(node), row)
+        """It is missing where an operand is, unless the call sees to missing values or reads other rows."""
+        site, function, rows = source_of(node), call.function, self._rows
 
         def from_the_start(*inputs: Any) -> Any:
-            self._site, self._turn = source_of(node), 0
-            return call.function(*inputs)
+            self._site, self._turn = site, 0
+            return function(*inputs)
+
+        call = call._replace(function=from_the_start)
+        if site + IN_SEQUENCE in self.setting.learnt:
+            call = call._replace(words=call.words | {"lag"})
+        in_sequence, is_fit = vocabulary.runs_in_sequence(call.words), self.setting.freq is not None
+        is_callers, sees_to_missing = vocabulary.CALLERS in call.words, vocabulary.handles_missing(call.words)
+        missing = rows.missing_in(call.operands(rows))
+        if in_sequence and is_fit and not sees_to_missing:
+            # A lag would carry an undefined value to another row, where it would pass for a missing one.
+            for row in np.flatnonzero(self.undefined & missing)[:1]:
+                raise undefined_error(site, row)
 
         faults: list[str] = []
         with np.errstate(invalid="call", call=lambda kind, _: faults.append(kind)):
-            result = perform(call._replace(function=from_the_start), self._rows)
+            result = perform(call, rows)
+        if is_callers and is_fit and not in_sequence and probes.follows_row_order(call, rows, result):
+            self.setting.learnt[site + IN_SEQUENCE] = {}
+            return self._perform(node, call)
+        self.in_sequence |= in_sequence
+        self.is_transparent &= not call.is_opaque and vocabulary.reads_one_row(call.words)
         self._note_summary(result)
-        if in_sequence and not (faults and call.is_opaque):
+
+        is_arithmetic = not vocabulary.ARITHMETIC.isdisjoint(call.words)
+        if (faults and call.is_opaque) if in_sequence else (faults or is_arithmetic):
+            self._note_undefined(result, call.operands(rows))
+        elif is_fit and vocabulary.POWER_OR_QUOTIENT in call.words and (rows.missing_in([result]) & ~missing).any():
+            self.undefined |= probes.undefined_rows(call, rows)
+        if in_sequence or sees_to_missing or not (missing.any() and rows.fit(result)):
             return result
-        if faults or not vocabulary.ARITHMETIC.isdisjoint(call.words):
-            self._note_undefined(result, operands)
-        return result
-
-
-def _function_call(function: Any, args: list[Any], options: dict[str, Any], from_rows: list[bool]) -> Call:
-    name, inputs = getattr(function, "__name__", ""), [*args, *options.values()]
-    given = _functions_among(inputs)
-    words = vocabulary.words_of_call(name, options, [function, *given])
-    if function is np.log or function is np.log2 or function is np.log10:
-        inputs = list(map(in_days, inputs))
-    if isinstance(function, np.ufunc) or function is getattr(jnp, name, None):
-        words.add(vocabulary.UFUNC)
-    if isinstance(function, np.ufunc) and not name.startswith(("logical", "bitwise", "invert")):
-        takes_integers = any(types.startswith("l") for types in function.types)
-        inputs = list(map(_counted if takes_integers else as_floats, inputs))
-    is_known = isinstance(function, np.ufunc) or any(function is known for known in (abs, exp10, lag))
-    return Call(name, _by_position(function, len(args), options), inputs, from_rows, words, not is_known)
-
-
-def _method_call(
-    owner: Any, path: tuple[str, ...], args: list[Any], options: dict[str, Any], from_rows: list[bool], rows: Rows
-) -> Call:
-    name, inputs = path[-1], [owner, *args, *options.values()]
-    given = _functions_among(inputs[1:])
-    words = vocabulary.words_of_call(name, options, given) | set(path)
-    if name in vocabulary.TAKING_NAMES:
-        words.update(arg for arg in args if isinstance(arg, str))
-    chooses = name in ("map", "replace", "where", "mask") and len(path) == 1 and not given
-    if chooses or (name == "isin" and lists_missing(*args, **options)):
-        words.add(vocabulary.KEEPS_GAPS)
-    if name in vocabulary.ADDING:
-        inputs = list(map(_counted, inputs))
-
-    def method(owner: Any, /, *args: Any, **options: Any) -> Any:
-        return call_method(owner, path, rows, *args, **options)
-
-    function = _by_position(method, len(args) + 1, options)
-    keeps_groups = isinstance(owner, pd.Series) and name in vocabulary.GROUPED_IN_PANDAS
-    return Call(name, function, inputs, [True, *from_rows], words, bool(given), keeps_groups)
-
-
-def _by_position(function: Callable[..., Any], count: int, keywords: Iterable[str]) -> Callable[..., Any]:
-    """Takes the keywords' values after the `count` others."""
-    return lambda *inputs: function(*inputs[:count], **dict(zip(keywords, inputs[count:], strict=True)))
-
-
-def _functions_among(values: list[Any]) -> list[Any]:
-    return [value for value in values if callable(value) and not isinstance(value, (type, FactorValues))]
-
-
-def _counted(values: Any) -> Any:
-    """Booleans would add up to at most 1."""
-    return values * 1 if kind_of(values) == "b" else values
+        missing = call.lacking(rows)
+        if is_callers and not faults and vocabulary.FALLS_THROUGH not in call.words:
+            missing &= ~probes.filled_rows(call, rows, result, missing)
+        return blanked(result, missing)
 
 
 def undefined_error(name: str, row: int) -> DataError:

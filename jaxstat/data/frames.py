@@ -30,7 +30,7 @@ class Frame:
     def open(cls, data: Any) -> "Frame | None":
         """None if `data` is not a frame."""
         if isinstance(data, pd.DataFrame):
-            return cls(data, data.columns.tolist(), len(data))
+            return cls(data, _column_labels(data.columns), len(data))
         if isinstance(data, Mapping):
             return cls(data, list(data), None)
         if isinstance(data, np.ndarray) and data.dtype.names:
@@ -119,6 +119,8 @@ class Frame:
     def absence(self, name: str) -> DataError:
         near = difflib.get_close_matches(name, self.names, 3)
         near = near or [other for other in self.names if other.strip().lower() == name.lower()]
+        if name.partition(".")[0] in self._keys:
+            return DataError(f"the data have no column '{name}'; in a formula, write an attribute as I({name})")
         shown = ", ".join(map(repr, near or self.names[:8])) + (", ..." if not near and len(self.names) > 8 else "")
         return DataError(
             f"the data have no column '{name}'; "
@@ -132,6 +134,11 @@ class Frame:
         for row, column in zip(matrix, columns, strict=True):
             row[:] = column.numbers()
         return matrix
+
+
+def _column_labels(columns: pd.Index) -> list:
+    # Text's own `tolist` first looks for missing values, which is a fifth of a small prediction's time.
+    return np.asarray(columns.array).tolist() if isinstance(columns.dtype, pd.StringDtype) else columns.tolist()
 
 
 def check_indexes(indexes: dict[str, pd.Index]) -> None:

@@ -1,57 +1,10 @@
-"""The labels in a regression's input: the response's classes, the members' names and the levels' spellings."""
+"""The labels in a regression's input: the members' names and the levels' spellings."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jaxstat.backend import is_traced
-from jaxstat.data.inputs import ROW_OPTIONS, Inputs, group_column, open_frame
+from jaxstat.data.inputs import ROW_OPTIONS, Inputs, group_column
 from jaxstat.data.matching import labels_of, match_labels, shares_labels
 from jaxstat.data.spelling import warn_of_letter_case
-
-if TYPE_CHECKING:
-    from jaxstat.data.columns import Column
-
-
-def with_own_classes(inputs: Inputs, y: Any) -> Inputs:
-    """A binomial response's two values as the caller has them. `y` is None if the formula names the response."""
-    labels, kind = inputs.labels, getattr(getattr(y, "dtype", None), "kind", "O")
-    if kind in "iuf" or is_traced(inputs.problem.y):
-        return inputs
-    classes = (False, True) if kind == "b" else _shared_classes(_response_columns(inputs, y))
-    return inputs._replace(labels=labels._replace(levels=classes)) if classes else inputs
-
-
-def _response_columns(inputs: Inputs, y: Any) -> Iterator["Column | None"]:
-    """None stands for a response that is no column, such as an expression."""
-    labels, frame = inputs.labels, inputs.frame if y is None else open_frame(y)
-    if frame is None:
-        yield group_column(y, None, "y") if inputs.problem.y.ndim == 1 else None
-        return
-    for name in labels.members or (labels.response,):
-        is_column = name in frame
-        yield frame[name] if is_column else None
-
-
-def _shared_classes(columns: Iterable["Column | None"]) -> tuple:
-    """Empty if the responses are plain numbers, or differ in their values."""
-    shared: tuple = ()
-    for column in columns:
-        classes = () if column is None else _classes(column)
-        if not classes or (shared and classes != shared):
-            return ()
-        shared = classes
-    return shared
-
-
-def _classes(column: "Column") -> tuple:
-    if column.values.dtype.kind == "b":
-        return False, True
-    if not (column.is_categorical or column.originals):
-        return ()
-    from jaxstat.data.responses import response_numbers
-
-    originals = dict(column.originals)
-    return tuple(originals.get(level, level) for level in response_numbers(column, True)[1] or (0, 1))
 
 
 def with_members_matched(inputs: Inputs, options: dict[str, Any]) -> Inputs:

@@ -41,7 +41,7 @@ class Labels(NamedTuple):
     events: tuple[tuple[str, str], ...] = ()
     """Each text response, with the value that counts as the event."""
     levels: tuple = ()
-    """The two values of a single text response."""
+    """The two values of a binomial response, as the caller has them; empty for plain numbers."""
 
 
 class Inputs(NamedTuple):
@@ -104,10 +104,12 @@ def read_inputs(
     groups = _read_groups(options["by"], frame) if "by" in options else None
 
     if is_formula:
+        from jaxstat.data.formula_inputs import read_formula
+
         assert frame is not None
-        X, response, labels = _from_formula(design, frame, y, named, fields, groups, binary, scope, several)
+        X, response, labels = read_formula(design, frame, y, named, fields, groups, binary, scope, several)
     else:
-        response, labels = _given_response(y, binary)
+        response, labels = given_response(y, binary)
         X, labels = _given_design(design, frame, intercept, named, labels)
     n = X.shape[-2]
     if n == 0:
@@ -158,118 +160,29 @@ def check_alignment(frame: "Frame | None", arguments: dict[str, Any]) -> None:
         check_indexes(indexes)
 
 
-def _from_formula(
-    formula: str,
-    frame: "Frame",
-    y: Any,
-    named: tuple[tuple[str, str], ...],
-    fields: dict[str, Array],
-    groups: Groups | None,
-    binary: bool,
-    scope: Mapping[str, Any],
-    several: bool,
-) -> tuple[Array, Array, Labels]:
-    from jaxstat.data.coding import learn_coding
-    from jaxstat.data.formula import parse
-    from jaxstat.data.responses import formula_response
-    from jaxstat.data.rows_in_use import Sample
-
-    taken = {column for _, column in named}
-    left, right = parse(formula, [name for name in frame.names if name not in taken])
-    if bool(left) == (y is not None):
-        raise DataError("give the response once: left of the formula's '~', or as y=")
-    # A dict's length is that of the first column that is read.
-    used = [frame[name] for side in (*left, right) for name in side.columns_in(frame)]
-    n = len(used[0].missing) if used else len(frame)
-    if n == 0:
-        raise DataError("there are no rows to fit")
-    codes, freq = None if groups is None else groups.codes, row_counts(fields, n)
-    if codes is not None:
-        check_labels(codes, n)
-
-    def responses(usable: np.ndarray, provisional: bool) -> tuple[Array, Labels]:
-        sample = Sample(usable, freq, codes)
-        values, labels = _responses(
-            [formula_response(side, frame, scope, sample, provisional) for side in left], binary
-        )
-        return np.where(np.isnan(values).any(0), np.nan, values) if several and values.ndim > 1 else values, labels
-
-    usable = _present(fields, np.ones(n, bool) if codes is None else codes >= 0, bool(left))
-    response, labels = responses(usable, True) if left else _given_response(y, binary)
-    answered = _present({labels.response: response}, usable, bool(left))
-    coding, X = learn_coding(right, frame, scope, answered, freq, codes)
-    if not all(side.plain for side in left):
-        # Only now are the rows known from which an expression on the left learns, and in which it must be defined.
-        in_use = answered & ~np.isnan(X).any(1)
-        if in_use.any() and ((in_use != usable).any() or np.isinf(response).any()):
-            response, labels = responses(in_use, False)
-    return X, response, labels._replace(names=coding.names, intercept=coding.intercept, formula=formula, coding=coding)
-
-
-def _present(fields: dict[str, Array], usable: np.ndarray, of_batches: bool) -> np.ndarray:
-    """The `usable` rows in which every field has a value, for some member if batches count."""
-    from jaxstat.data.rows_in_use import no_rows_error
-
-    for name, values in fields.items():
-        if not is_traced(values) and values.shape[-1:] == usable.shape and (values.ndim == 1 or of_batches):
-            missing = np.isnan(values).reshape(-1, len(usable)).all(0)
-            usable = usable & ~missing
-            if not usable.any():
-                raise no_rows_error({name: missing})
-    return usable
-
-
-def row_counts(fields: dict[str, Array], n: int) -> np.ndarray | None:
-    """How many rows each stands for when a formula learns its levels, centres and knots; None if all count once.
-
-    A batch has one coding, so its rows count once if any member uses them. Traced values cannot be seen.
-    """
-    counts = None
-    for name in ("weights", "trials", "freq"):
-        values = fields.get(name)
-        if values is None or is_traced(values) or values.shape[-1:] not in ((), (1,), (n,)):
-            continue
-        members = np.broadcast_to(values, (*values.shape[:-1], n)).reshape(-1, n)
-        own = (members != 0).any(0).astype(np.float64)
-        if name == "freq" and (members == members[0]).all(where=~np.isnan(members)):
-            # The fit itself refuses a negative or infinite frequency.
-            own = np.where(np.isfinite(members[0]) & (members[0] > 0), members[0], own)
-        counts = own if counts is None else counts * own
-    return counts
-
-
-def _responses(columns: list["Column"], binary: bool) -> tuple[Array, Labels]:
-    from jaxstat.data.responses import response_numbers
-
-    if not columns:
-        raise DataError("y is a frame with no columns")
-    values, levels = zip(*(response_numbers(column, binary) for column in columns), strict=True)
-    names = tuple(column.name for column in columns)
-    noted = tuple((name, str(pair[1])) for name, pair in zip(names, levels, strict=True) if pair)
-    if len(columns) == 1:
-        return values[0], Labels((), False, names[0], events=noted, levels=levels[0])
-    return np.stack(values), Labels((), False, members=names, events=noted)
-
-
 _UNNAMED = Labels((), False)
+_BOOLEAN = Labels((), False, levels=(False, True))
 
 
-def _given_response(y: Any, binary: bool) -> tuple[Array, Labels]:
+def given_response(y: Any, binary: bool) -> tuple[Array, Labels]:
     if y is None:
         raise DataError("the response y is missing")
     if isinstance(y, str):
         raise DataError(f"y={y!r} must be an array; to name a column, write it left of the '~' in a formula")
     if isinstance(y, jax.Array) or (isinstance(y, np.ndarray) and y.dtype.kind in "fiub"):
-        return as_numbers(y, "y", True), _UNNAMED
+        return as_numbers(y, "y", True), _BOOLEAN if binary and y.dtype.kind == "b" and not is_traced(y) else _UNNAMED
     frame = open_frame(y)
-    if frame is not None:
-        return _responses([frame[name] for name in frame.names], binary)
-    if is_traced(*jax.tree.leaves(y)) or np.ndim(np.asarray(y, object) if isinstance(y, (list, tuple)) else y) != 1:
+    if frame is None and (
+        is_traced(*jax.tree.leaves(y)) or np.ndim(np.asarray(y, object) if isinstance(y, (list, tuple)) else y) != 1
+    ):
         return as_numbers(y, "y"), _UNNAMED
     from jaxstat.data.columns import read_column
+    from jaxstat.data.responses import read_responses
 
+    if frame is not None:
+        return read_responses([frame[name] for name in frame.names], binary)
     name = getattr(y, "name", None)
-    return _responses([read_column(y, "y" if name in (None, "") else str(name))], binary)
+    return read_responses([read_column(y, "y" if name in (None, "") else str(name))], binary)
 
 
 def _given_design(

@@ -57,8 +57,8 @@ def read_labelled(design: Any, source: Any, data: Any, classes: Any, scope: Mapp
 
 
 def _from_formula(formula: str, frame: Any, scope: Mapping[str, Any]) -> tuple[Array, Variables, Any, str]:
-    from jaxstat.data.coding import learn_coding
     from jaxstat.data.formula import parse
+    from jaxstat.data.learning import learn_coding
     from jaxstat.data.responses import formula_response
     from jaxstat.data.values import factor_column
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from formulaic import FactorValues
 
 from jaxstat.data.columns import Column, read_column
 from jaxstat.data.spelling import Positions
@@ -147,6 +148,8 @@ def blanked(values: Any, missing: np.ndarray) -> Any:
     """With these rows made missing."""
     if not missing.any():
         return values
+    if isinstance(values, FactorValues):
+        return FactorValues(blanked(values.__wrapped__, missing), metadata=values.__formulaic_metadata__)
     if np.ndim(values) > 1:
         table = values.astype(np.float64)
         table[missing] = np.nan

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxstat.data.columns import MISSING_MARKS, Column
 from jaxstat.data.formula import Side
 from jaxstat.data.frames import Frame
+from jaxstat.data.inputs import Labels
 from jaxstat.data.rows_in_use import Sample, evaluate_side, refuse_undefined
 from jaxstat.errors import DataError
 
@@ -33,11 +34,34 @@ def formula_response(
         raise DataError(f"the response '{name}' must be one column of numbers, but makes {len(values.columns)}")
     if values.is_factor:
         return Column(name, pd.Categorical.from_codes(values.columns[0], values.found), values.missing)
-    numbers = np.where(values.undefined, np.inf, values.columns[0]) if provisional else values.columns[0]
-    return Column(name, numbers, np.isnan(numbers))
+    if provisional and values.undefined.any():
+        return Column(name, np.where(values.undefined, np.inf, values.columns[0]), values.missing & ~values.undefined)
+    return Column(name, values.columns[0] == 1 if values.kind == "b" else values.columns[0], values.missing)
 
 
-def response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, tuple]:
+def read_responses(columns: list[Column], binary: bool) -> tuple[np.ndarray, Labels]:
+    """`(n,)` numbers for one column, and else `(B, n)`. `binary` allows two-valued text."""
+    if not columns:
+        raise DataError("y is a frame with no columns")
+    values, levels = zip(*(_response_numbers(column, binary) for column in columns), strict=True)
+    names = tuple(column.name for column in columns)
+    events = tuple((name, str(pair[1])) for name, pair in zip(names, levels, strict=True) if pair)
+    classes, *others = map(_own_classes, columns, levels) if binary else [()]
+    labels = Labels((), False, events=events, levels=classes if all(other == classes for other in others) else ())
+    if len(columns) == 1:
+        return values[0], labels._replace(response=names[0])
+    return np.stack(values), labels._replace(members=names)
+
+
+def _own_classes(column: Column, levels: tuple) -> tuple:
+    """A binomial response's two values as the caller has them; empty if they are plain numbers."""
+    if column.values.dtype.kind == "b":
+        return False, True
+    originals = dict(column.originals)
+    return tuple(originals.get(level, level) for level in levels or (0, 1)) if levels or originals else ()
+
+
+def _response_numbers(column: Column, binary: bool) -> tuple[np.ndarray, tuple]:
     """The response as numbers and, if it was two-valued text, the values that count as 0 and as 1."""
     if not (binary and column.is_categorical):
         return column.numbers(), ()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstat.data.columns import Column
-from jaxstat.data.evaluation import Setting, undefined_error
+from jaxstat.data.evaluation import IN_SEQUENCE, Setting, undefined_error
 from jaxstat.data.formula import Side, Variable
 from jaxstat.data.frames import Frame
 from jaxstat.data.operands import ColumnType, type_of
@@ -63,7 +63,8 @@ def evaluate_side(side: Side, frame: Frame, context: Mapping[str, Any], sample: 
         learners += [variable] * bool(found.evaluation and found.evaluation.learns)
     complete = complete_rows(values, sample.usable)
     if learners and (candidates & ~complete).any() and (candidates & complete).any():
-        setting = setting._replace(learnt={}, freq=np.where(candidates & complete, freq, 0))
+        kept = {key: state for key, state in learnt.items() if key.endswith(IN_SEQUENCE)}
+        setting = setting._replace(learnt=kept, freq=np.where(candidates & complete, freq, 0))
         values |= {variable.name: evaluate(variable, columns, types, setting) for variable in learners}
         complete &= complete_rows(values, sample.usable)
     return Evaluated(values, complete, candidates, columns, types, setting)

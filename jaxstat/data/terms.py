@@ -2,15 +2,20 @@
 
 import difflib
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxstat.data.arrays import rows_of_any_member
-from jaxstat.data.coding import Coding, learn_coding, recode
+from jaxstat.data.coding import Coding
 from jaxstat.data.expressions import written
 from jaxstat.data.formula import Side, Term
-from jaxstat.data.inputs import Inputs, Labels, row_counts
+from jaxstat.data.formula_inputs import row_counts
+from jaxstat.data.inputs import Inputs, Labels
+from jaxstat.data.learning import learn_coding
+from jaxstat.data.materialize import build, lay_out, level_codes
+from jaxstat.data.rows_in_use import complete_rows
 from jaxstat.data.values import Values
 from jaxstat.engine.problem import Problem, design_row_sizes
 from jaxstat.errors import DataError
@@ -90,10 +95,10 @@ def terms_of_fit(
     if sum_coded or any(len(part.positions) == len(coding.levels.get(part.variable, ())) for part in parts):
         values, in_use = _values_of_fit(coding, frame, rows, groups), rows_of_any_member(problem)
         if sum_coded:
-            blocks = recode(coding, values, terms, in_use, True)
+            blocks = _recode(coding, values, terms, in_use, True)
         for i in (i for i, used in enumerate(variables) if not (sum_coded or used.isdisjoint(coding.levels))):
             family = [terms[j] for j in (*np.flatnonzero(margins[i]), i)]
-            blocks[i] = recode(coding, values, family, in_use, False)[-1]
+            blocks[i] = _recode(coding, values, family, in_use, False)[-1]
     # A factor with one level has no column, and counts as aliased.
     blocks = [block if block.shape[1] else np.zeros((len(X), 1)) for block in blocks]
     widths = np.array([block.shape[1] for block in blocks])
@@ -146,3 +151,15 @@ def _values_of_fit(coding: Coding, frame: Any, rows: Any, groups: np.ndarray | N
 def _spelling(term: Term, side: Side) -> str:
     names = [written(name) if name in side.lookups else name for name in term.variables]
     return ":".join([f"{term.scale:g}"] * (term.scale != 1) + names)
+
+
+def _recode(
+    coding: Coding, values: Mapping[str, Values], terms: Sequence[Any], in_use: np.ndarray, sum_coded: bool
+) -> list[np.ndarray]:
+    """Each term's columns in a model of these `terms` alone. Transforms keep what they learnt, and factors do not."""
+    if sum_coded:
+        values = {n: v._replace(columns=(2 * v.columns[0] - 1,)) if v.kind == "b" else v for n, v in values.items()}
+    complete = complete_rows(values, in_use)
+    blocks, _, levels = lay_out(terms, coding.intercept, values, complete, sum_coded)
+    codes = level_codes(values, levels)
+    return [build([block], values, codes, complete) for block in blocks]

@@ -10,7 +10,7 @@ from formulaic import FactorValues
 from formulaic.parser.types import Factor
 from formulaic.utils.cast import as_columns
 
-from jaxstat.data.arithmetic import same_values
+from jaxstat.data.arithmetic import ROUNDING, same_values
 from jaxstat.data.columns import Column, days
 from jaxstat.data.evaluation import Evaluation, Setting
 from jaxstat.data.expressions import read_expression
@@ -19,7 +19,6 @@ from jaxstat.data.operands import ColumnType, as_floats, distinct_values, kind_o
 from jaxstat.errors import DataError
 
 _PROBE_ROWS = 3
-_ROUNDING = 1e-9
 
 
 class Values(NamedTuple):
@@ -72,6 +71,8 @@ def evaluate(
         else operand(column, types.get(column.name) or type_of(column))
         for column in used
     }
+    for name, series in operands.items():
+        series.name = name
     evaluation = Evaluation(variable.code, operands, setting)
     try:
         with np.errstate(all="ignore"):
@@ -163,7 +164,7 @@ def rows_of(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, Column
 
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Two of `Values.table`."""
-    return (pd.isna(first).all() and pd.isna(second).all()) or same_values(first, second, _ROUNDING)
+    return (pd.isna(first).all() and pd.isna(second).all()) or same_values(first, second, ROUNDING)
 
 
 class Reach(NamedTuple):

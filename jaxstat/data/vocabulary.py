@@ -1,8 +1,9 @@
 """What a call in a formula does with missing values and with other rows, judged by the names that it uses."""
 
+import dis
 import re
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -10,7 +11,9 @@ _LIBRARIES = frozenset({"numpy", "pandas", "scipy", "jax", "formulaic", "sklearn
 _EMPTY_CELL = CellType()
 
 _ABOUT_MISSING = re.compile(
-    r"(is|not)_?(na|nan|nat|null)|isfinite|na|nat|nan.*|na_.*|fm(ax|in)|combine_first|.*(fill|impute|missing).*", re.I
+    r"(is|not)_?(na|nan|nat|null)|isfinite|na|nat|nan(?!me(di)?an|std|var|percentile|quantile).*|na_.*|fm(ax|in)"
+    r"|combine_first|[bf]?fill(na|_.*)?|.*(impute|missing).*",
+    re.I,
 )
 WINDOWS = frozenset({"rolling", "expanding", "ewm"})
 GROUPED_IN_PANDAS = frozenset(
@@ -34,6 +37,11 @@ TAKING_NAMES = frozenset({"transform", "apply", "agg", "aggregate"})
 UFUNC = "<ufunc>"
 KEEPS_GAPS = "<keeps missing values>"
 """Said of a call whose value at a missing one is either missing too, or asked for."""
+CALLERS = "<the caller's code>"
+POWER_OR_QUOTIENT = "<** or />"
+FALLS_THROUGH = "<falls through>"
+"""A missing value fails every test of size, and so lands in a branch that was not meant for it. Its code is -1."""
+_FALLING_THROUGH = re.compile(r"lt|le|gt|ge|(less|greater)(_equal)?|between|codes|factorize")
 
 ARITHMETIC = frozenset({UFUNC, "div", "divide", "truediv", "floordiv", "rdiv", "rtruediv", "mod", "pow", "rpow"})
 """NaN from these is undefined, though they raise no floating-point error."""
@@ -55,13 +63,13 @@ def runs_in_sequence(words: Iterable[str]) -> bool:
     return not _IN_SEQUENCE.isdisjoint(words)
 
 
-def words_of_call(name: str, keywords: Iterable[str], functions: list[Any]) -> set[str]:
+def words_of_call(keywords: Iterable[str], functions: list[Any]) -> set[str]:
     """`functions` are those that it runs. Of its keywords, only such as `fill_value` tell anything."""
-    return {name, *filter(_ABOUT_MISSING.fullmatch, keywords)}.union(*map(words_of, functions))
+    return set(filter(_ABOUT_MISSING.fullmatch, keywords)).union(*map(words_of, functions))
 
 
 def words_of(function: Any, seen: set[int] | None = None) -> set[str]:
-    """Its name and, if the caller wrote it, the names in its code and in the functions that it uses."""
+    """Its name or, if the caller wrote it, the words in its code and in the functions that it uses."""
     seen = set() if seen is None else seen
     if id(function) in seen or not callable(function):
         return set()
@@ -77,17 +85,34 @@ def words_of(function: Any, seen: set[int] | None = None) -> set[str]:
     if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
         return words
     names = words_in_code(function.__code__)
+    words = set()  # What the caller has called it tells nothing.
     closure = (cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL)
     for used in (*map(function.__globals__.get, names), *closure):
         words |= words_of(used, seen)
-    return words | names
+    return words.union(names)
 
 
-def words_in_code(code: CodeType) -> set[str]:
-    words = {name.removesuffix("()") for name in code.co_names}
+@lru_cache(maxsize=1024)
+def words_in_code(code: CodeType) -> frozenset[str]:
+    words = {CALLERS, *_operators_in(code), *(name.removesuffix("()") for name in code.co_names)}
+    if any(map(_FALLING_THROUGH.fullmatch, code.co_names)):
+        words.add(FALLS_THROUGH)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             words |= words_in_code(constant)
         elif isinstance(constant, tuple):  # The names of a call's keywords
             words |= {"fill_value", "na"}.intersection(word for word in constant if isinstance(word, str))
-    return words
+    return frozenset(words)
+
+
+def _operators_in(code: CodeType) -> Iterator[str]:
+    loaded: tuple[Any, ...] = ()
+    for step in dis.get_instructions(code):
+        if step.opname == "BINARY_OP" and step.argrepr.rstrip("=") in ("**", "/"):
+            yield POWER_OR_QUOTIENT
+        elif step.opname == "COMPARE_OP" and step.argval[0] in "<>":
+            yield FALLS_THROUGH
+        elif step.opname == "COMPARE_OP" and len(loaded) > 1 and loaded[-1] == loaded[-2]:
+            yield "isna"  # `x != x`
+        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # One step may load two.
+        loaded = (*loaded, *names) if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")) else ()

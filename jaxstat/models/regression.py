@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstat.backend import Array, is_traced, namespace
 from jaxstat.data.arrays import as_numbers
-from jaxstat.data.input_labels import check_spelling, with_members_matched, with_own_classes
+from jaxstat.data.input_labels import check_spelling, with_members_matched
 from jaxstat.data.inputs import Inputs, Labels, read_inputs
 from jaxstat.data.matching import numbers_by_label, rows_by_label, shares_labels
 from jaxstat.engine.problem import Settings
@@ -211,8 +211,6 @@ def _read_inputs(
 ) -> Inputs:
     design, second, data, y, intercept = source
     inputs = read_inputs(design, second, data, y, intercept, rows, binary, scope)
-    if binary:
-        inputs = with_own_classes(inputs, second if y is None and not isinstance(design, str) else y)
     check_spelling(inputs, rows.get("cluster"), stacklevel)
     return with_members_matched(inputs, rows)
 
