@@ -269,9 +269,11 @@ def test_small_score_pvalues_are_the_saddlepoints(family, link):
             found = js.screen(fit, candidates, test="score")
         far = found.stat > 4
         size = freq * options.get("trials", 1)
-        expected = [saddlepoint_pvalue(fit, X, y * freq, 1.0 * g, size, not options) for g in candidates.T[far]]
         assert far.sum() > 4
-        close(found.pvalue[far], expected, 0.04, 0)
+        for column, pvalue in zip(1.0 * candidates.T[far], found.pvalue[far], strict=True):
+            own = js.glm(X, y + 0 * column, family=family, link=link, freq=freq, **options)
+            expected = saddlepoint_pvalue(own, X, y * freq, column, size, not options)
+            close(pvalue, expected, 0.04 if candidates is G else 0.4, 0)
         close(found.pvalue[~far], stats.chi2.sf(found.stat[~far], 1))
 
 
@@ -282,6 +284,34 @@ def test_score_pvalues_of_rare_columns_are_near_the_exact_ones():
         column = (np.arange(n) >= cases - hits) & (np.arange(n) < cases - hits + carriers)
         exact = stats.binom(carriers, cases / n)
         assert exact.sf(hits) < js.screen(fit, column, test="score").pvalue[0] < 1.5 * exact.sf(hits - 1)
+
+
+def rare_carriers():
+    y, columns = np.arange(2000) < 40, np.zeros((2000, 6), np.int16)
+    for column, (carriers, hits) in zip(columns.T, [(1, 1), (3, 2), (10, 2), (10, 4), (50, 12), (300, 0)], strict=True):
+        column[40 - hits : 40 - hits + carriers] = 1
+    return 1.0 * y, columns
+
+
+def score_pvalues(y, columns):
+    return js.screen(js.glm("y ~ 1", dict(y=y), family="binomial"), columns, test="score").pvalue
+
+
+def test_score_pvalues_do_not_depend_on_the_coding():
+    y, columns = rare_carriers()
+    expected = score_pvalues(y, columns)
+    close(score_pvalues(1 - y, columns), expected, 0.01, 0)
+    for recoded in (2 - columns, columns + 30_000, columns * 1e-30, columns * 1e30, np.asfortranarray(columns, "f4")):
+        before = recoded.copy()
+        close(score_pvalues(y, recoded), expected, 0.01, 0)
+        assert np.array_equal(recoded, before)
+
+
+@pytest.mark.parametrize(("cases", "controls"), [(200, 100), (0, 4000), (5, 50)])
+def test_a_score_pvalue_is_that_of_the_columns_own_rows(cases, controls):
+    y, columns = rare_carriers()
+    holed = np.r_[columns, np.full((cases + controls, 6), np.nan)]
+    close(score_pvalues(np.r_[y, np.ones(cases), np.zeros(controls)], holed), score_pvalues(y, columns), 0.01, 0)
 
 
 @pytest.mark.parametrize("n", [12, 25, 70, 600])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import polynomial
 
-from jaxstat.backend import Array, join, run_compiled, special
+from jaxstat.backend import Array, run_compiled, special
 from jaxstat.engine.blocks import spans
 
 Cumulant = Callable[[Array, Array], Array]
@@ -32,6 +32,10 @@ _ROUNDING = 1e-5
 _MAX_STEPS = 60
 _TOLERANCE = 0.01
 """Of `t`, in units of `K''(t) ** -0.5`."""
+_UNDERFLOW = 750
+"""An exponent at which a tail is zero in double precision."""
+_NEGLIGIBLE = 1e-3
+"""The share of a p-value under which its second tail is not worth finding."""
 
 
 def bernoulli_cumulant(u: Array, mean: Array) -> Array:
@@ -98,24 +102,33 @@ class Scores(NamedTuple):
     def of(cls, responses: Responses, factors: np.ndarray, observed: np.ndarray, cut: float) -> "Scores":
         """`factors`, which is overwritten, is `(scores, n)`. It is scaled so that a normal score would have `t = 1`.
 
-        The terms whose factors are over `cut` in size are kept apart.
+        The terms in which `t a_i` is likely to be over `cut` in size are kept apart.
         """
         count, n = factors.shape
-        power = abs(factors)
-        large = np.flatnonzero(power > cut)
-        large_factors = factors.ravel()[large].astype(np.float64)
-        factors.ravel()[large] = power.ravel()[large] = 0
-        largest_small, series = power.max(1).astype(np.float64), np.empty((count, len(_POWERS)))
-        np.square(factors, out=power)
+        power = np.square(factors)
+        largest = np.sqrt(power.max(1))
+        limit = np.full(count, cut, factors.dtype)
+        if (largest > limit).any():
+            typical_jump = 6 * (power * factors).dot(responses.series[1]) / observed
+            limit /= _first_guess(typical_jump)
+        large, large_factors = np.empty(0, np.intp), np.empty(0)
+        if (largest > limit).any():
+            large = np.flatnonzero(power > limit[:, None] ** 2)
+            large_factors = factors.ravel()[large].astype(np.float64)
+            factors.ravel()[large] = power.ravel()[large] = 0
+            largest = np.sqrt(power.max(1))
+        series = np.empty((count, len(_POWERS)))
         for k, coefficients in enumerate(responses.series):
             if k:
                 power *= factors
             series[:, k] = power.dot(coefficients)
         owners, rows = np.divmod(large, n)
         n_large = np.bincount(owners, minlength=count)
-        return cls(abs(observed) * (1 - _ROUNDING), series, largest_small, n_large, rows, large_factors)
+        return cls(abs(observed) * (1 - _ROUNDING), series, largest.astype(np.float64), n_large, rows, large_factors)
 
     def take(self, chosen: np.ndarray) -> "Scores":
+        if chosen.all():
+            return self
         terms = np.repeat(chosen, self.n_large)
         return Scores._make([field[chosen] for field in self[:4]] + [field[terms] for field in self[4:]])
 
@@ -134,10 +147,10 @@ class Scores(NamedTuple):
             values += self._over_large(np.add, large)
         return values
 
-    def lower_bound(self) -> np.ndarray:
-        """Of `t`, as in Bennett's inequality: `K''` grows no faster than `exp(t max a_i)`."""
-        largest = np.maximum(self.largest_small, self._over_large(np.maximum, self.factors)).clip(1e-9)
-        return np.log1p(largest) / largest
+    def start(self) -> np.ndarray:
+        """Of the search for `t`."""
+        largest = np.maximum(self.largest_small, self._over_large(np.maximum, self.factors))
+        return np.minimum(_first_guess(largest), _REACH / self.largest_small)
 
     def _over_large(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
         result, some = np.zeros((*values.shape[:-1], len(self.n_large))), self.n_large > 0
@@ -146,17 +159,24 @@ class Scores(NamedTuple):
         return result
 
 
+def _first_guess(jump: np.ndarray) -> np.ndarray:
+    """`t`, if the counts were Poisson and every factor were `jump`."""
+    jump = jump.clip(1e-9)
+    return np.log1p(jump) / jump
+
+
 def two_sided(responses: Responses, scores: Scores) -> np.ndarray:
     """`P(|S| >= |observed|)`. NaN where the polynomial does not reach far enough, and a lower cut is needed."""
-    tails, bounded = (side.reshape(2, -1) for side in _upper_tail(responses, join([scores, scores.mirrored()])))
-    total = tails.sum(0)
+    near, near_is_bound = _upper_tail(responses, scores, np.full(len(scores.observed), _UNDERFLOW))
+    far, far_is_bound = _upper_tail(responses, scores.mirrored(), np.fmin(-np.log(_NEGLIGIBLE * near), _UNDERFLOW))
+    total = near + far
     # A bound will do for a side that hardly counts.
-    return np.where((tails * bounded).sum(0) <= 0.02 * total, np.minimum(total, 1), np.nan)
+    return np.where(near * near_is_bound + far * far_is_bound <= 0.02 * total, np.minimum(total, 1), np.nan)
 
 
-def _upper_tail(responses: Responses, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
-    """And where it is only a bound, since `t` lies beyond the polynomial's reach."""
-    t, (value, _, bend), beyond = _saddlepoint(responses, scores)
+def _upper_tail(responses: Responses, scores: Scores, enough: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """And where it is only a bound: `t` lies beyond the polynomial's reach, or the tail is under `exp(-enough)`."""
+    t, (value, _, bend), beyond = _saddlepoint(responses, scores, enough)
     exponent = np.maximum(t * scores.observed - value, 0)
     w, v = np.sqrt(2 * exponent), t * np.sqrt(np.maximum(bend, 0))
     # Chernoff's bound holds at any `t`. At the end of the score's range it is exact, and the formula fails.
@@ -164,21 +184,21 @@ def _upper_tail(responses: Responses, scores: Scores) -> tuple[np.ndarray, np.nd
     return np.where(beyond, bound, np.fmin(special(np).ndtr(-w - np.log(v / w) / w), bound)), beyond
 
 
-def _saddlepoint(responses: Responses, scores: Scores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Newton's method on `log K'`, within a bracket: `t`, the cumulants there, and where `t` was out of reach."""
+def _saddlepoint(responses: Responses, scores: Scores, enough: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Newton's method on `log K'`, within a bracket: `t`, the cumulants there, and where the search ended short."""
     count = len(scores.observed)
     points, cumulants, beyond = np.empty(count), np.empty((3, count)), np.zeros(count, bool)
-    waiting, low, high = np.arange(count), scores.lower_bound(), np.full(count, np.inf)
-    t = low
+    waiting, t, low, high = np.arange(count), scores.start(), np.zeros(count), np.full(count, np.inf)
     for _ in range(_MAX_STEPS):
         points[waiting] = t
         cumulants[:, waiting] = value, slope, bend = scores.cumulants(responses, t)
         short, reach = slope < scores.observed, _REACH / scores.largest_small
         step = np.log(scores.observed / slope) * slope / bend
         found = abs(step) * np.sqrt(bend) < _TOLERANCE
-        beyond[waiting] = stuck = short & (t >= reach) & ~found
         # Past the end of the score's range there is no root, and the tail falls to zero.
-        going = ~(found | stuck | (t * scores.observed - value > 750))
+        is_negligible = t * scores.observed - value > enough[waiting]
+        beyond[waiting] = stopped = (short & (t >= reach) | is_negligible) & ~found
+        going = ~(found | stopped)
         if not going.any():
             break
         low, high = np.where(short, t, low), np.where(short, high, t)

@@ -79,7 +79,7 @@ def add_each(fit: Fit, candidates: np.ndarray, test: str) -> Findings:
         if test == "score" and family.name in CUMULANTS and not family.is_custom:
             far = np.flatnonzero(own.stat[0] > SADDLEPOINT_FROM)
             if len(far):
-                own.pvalue[0, far] = saddlepoint_pvalues(member, columns, far)
+                own.pvalue[0, far] = saddlepoint_pvalues(member, columns, far, own.stat[0, far])
 
     members = np.flatnonzero((found.status == Status.NOT_CONVERGED).any(1)).tolist()
     run_blocks(add_to, members, "screening", parallel=False)

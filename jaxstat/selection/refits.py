@@ -28,24 +28,17 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
     (n, q), compiled = data.X.shape, len(index) * len(candidates) >= _COMPILE_FROM
     ridge = None if data.ridge is None else np.append(data.ridge, data.ridge.max())
 
-    def fit_all(problem: Problem, names: tuple[str, ...]) -> Fit:
-        members = Members(problem.size or 1, problem.for_engine().members, ridge=problem.largest_ridge)
-        solution = fit_batch(model.settings, members._replace(compiled=compiled))
-        return type(fit)._of(
-            Model(model.settings, model.labels._replace(names=names), sandwich=model.sandwich), solution, problem
-        )
-
     def add(at: slice) -> tuple[np.ndarray, tuple]:
         columns = candidates[:, index[at]].T
         X = np.empty((len(columns), n, q + 1), model.settings.dtype)
         X[..., :q], X[..., q] = data.X, columns
         larger, small = data._replace(X=X, ridge=ridge), fit
         if test != "wald" and (missing := np.isnan(X[..., q])).any():
-            small = fit_all(data._replace(y=np.where(missing, np.nan, data.y)), model.labels.names)
+            small = refit_without(fit, missing, compiled)
         if test == "score" and not model.settings.family.is_least_squares:
             stat, status = _score_test(small, larger)
             return index[at], (np.nan, np.nan, stat, f_tail(stat, 1, np.inf), status)
-        big = fit_all(larger, (*model.labels.names, "candidate"))
+        big = _fit_like(fit, larger, (*model.labels.names, "candidate"), compiled)
         coef, se, stat, pvalue = (values[:, -1] for values in (big.coef, big.se, big.stat, big.pvalue))
         if test == "lrt":
             stat = (
@@ -67,6 +60,22 @@ def refit_with(fit: Fit, candidates: np.ndarray, index: np.ndarray, test: str) -
 
     length = floor_power((64 if compiled else 8) * block_elements() // (n * (q + 4)))
     return run_blocks(add, spans(len(index), length), "screening")
+
+
+def refit_without(fit: Fit, missing: np.ndarray, compiled: bool = False) -> Fit:
+    """The model on the other rows. With several masks, a batch."""
+    data = fit._data.astype(fit._static.settings.dtype)
+    data = data._replace(y=np.where(missing, np.nan, data.y), start=None)
+    return _fit_like(fit, data, fit._static.labels.names, compiled)
+
+
+def _fit_like(fit: Fit, problem: Problem, names: tuple[str, ...], compiled: bool) -> Fit:
+    model = fit._static
+    members = Members(problem.size or 1, problem.for_engine().members, ridge=problem.largest_ridge)
+    solution = fit_batch(model.settings, members._replace(compiled=compiled))
+    return type(fit)._of(
+        Model(model.settings, model.labels._replace(names=names), sandwich=model.sandwich), solution, problem
+    )
 
 
 def _score_test(small: Fit, larger: Problem) -> tuple[Array, Array]:

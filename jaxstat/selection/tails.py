@@ -16,12 +16,19 @@ from jaxstat.engine.products import weighted_products
 from jaxstat.inference.saddlepoint import Responses, Scores, bernoulli_cumulant, poisson_cumulant, two_sided
 from jaxstat.results.fit import Fit
 from jaxstat.results.rows import at_estimate
+from jaxstat.selection.refits import refit_without
 
 CUMULANTS = {"binomial": bernoulli_cumulant, "poisson": poisson_cumulant}
 SADDLEPOINT_FROM = 4.0
 """The chi-squared statistic, two standard errors, under which the normal approximation is kept."""
-_CUTS = (1.5, 0.3, 0.0)
+_SINGLE_CUT, _DOUBLE_CUTS = 1.7, (1.2, 0.2, 0.0)
 """Each is tried on the columns that the one before leaves. At zero every row is evaluated exactly."""
+_SINGLE_AGREEMENT = 1e-5
+"""The relative error with which factors in single precision must give a column's known statistic."""
+_HOLED_AGREEMENT = 0.25
+"""How nearly the whole fit must give a column's statistic on its own rows: about twice the log p-value's error."""
+_VERY_FAR = 30
+"""Beyond this statistic, that agreement is in proportion."""
 
 
 class NullModel(NamedTuple):
@@ -65,19 +72,18 @@ class NullModel(NamedTuple):
 class Adjustment:
     """From candidates to their scores' factors, with the model's own columns taken out."""
 
-    def __init__(self, null: NullModel, dtype: np.dtype) -> None:
-        # Small integers lose nothing in single precision, which is twice as quick.
-        self.dtype = np.dtype(np.float32 if dtype.kind in "iub" and dtype.itemsize <= 2 else np.float64)
-        self.null, self.may_have_holes = null, dtype.kind == "f"
+    def __init__(self, null: NullModel, dtype: type) -> None:
+        self.null, self.dtype, self.is_single = null, dtype, dtype == np.float32
         fields = (null.basis, (null.basis * null.weight).T, null.residual, null.variance)
-        self.basis, self.projection, self.residual, self.variance = (a.astype(self.dtype) for a in fields)
+        self.basis, self.projection, self.residual, self.variance = (np.ascontiguousarray(a, dtype) for a in fields)
 
-    def scores(self, columns: np.ndarray, cut: float) -> Scores:
-        """Of `(count, n)` columns."""
-        factors = columns.astype(self.dtype, order="C")
+    def scores(self, columns: np.ndarray, stat: np.ndarray, cut: float) -> tuple[Scores, np.ndarray]:
+        """Of those of the `(count, n)` columns, which may be overwritten, that give their `stat`; and which do."""
+        factors = np.ascontiguousarray(columns, self.dtype)
         coef = factors.dot(self.projection)
-        if self.may_have_holes:
-            for i in np.flatnonzero(np.isnan(coef.sum(1))):
+        is_holed = np.isnan(coef.sum(1))
+        if not self.is_single:
+            for i in np.flatnonzero(is_holed):
                 factors[i], coef[i] = self._on_own_rows(factors[i]), 0
         work = coef.dot(self.basis)
         factors -= work
@@ -86,8 +92,14 @@ class Adjustment:
         observed = factors.dot(self.residual)
         normal_point = observed / np.square(factors, out=work).dot(self.variance)
         factors *= normal_point[:, None]
-        single = factors.astype(np.float32, copy=False)
-        return Scores.of(self.null.responses, single, (observed * normal_point).astype(np.float64), cut)
+        observed = (observed * normal_point).astype(np.float64)
+        error = abs(observed / stat - 1)
+        if self.is_single:
+            agrees = error < _SINGLE_AGREEMENT
+        else:
+            agrees = ~is_holed | (error * np.minimum(stat, _VERY_FAR) < _HOLED_AGREEMENT)
+        single = (factors if agrees.all() else factors[agrees]).astype(np.float32, copy=False)
+        return Scores.of(self.null.responses, single, observed[agrees], cut), agrees
 
     def _on_own_rows(self, column: np.ndarray) -> np.ndarray:
         """Its residuals where it has a value, and zero elsewhere."""
@@ -99,48 +111,65 @@ class Adjustment:
         return np.where(present, column - coef.dot(null.basis), 0)
 
 
-def saddlepoint_pvalues(fit: Fit, candidates: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """For the candidates at `index`."""
-    null = NullModel.of(fit)
-    adjustment, n = Adjustment(null, candidates.dtype), len(candidates)
-    in_cache = max(2 * block_elements() // n, 1)
+def saddlepoint_pvalues(fit: Fit, candidates: np.ndarray, index: np.ndarray, stat: np.ndarray) -> np.ndarray:
+    """For the candidates at `index`, whose chi-squared statistics are `stat`."""
+    pvalues = _under_null(NullModel.of(fit), candidates, index, stat)
+    # What is left lacks rows that matter to the fit, as when values are missing more often among the cases.
+    for i in np.flatnonzero(np.isnan(pvalues)):
+        column = fetch(read_columns(candidates, index[i : i + 1]))
+        own_rows = NullModel.of(refit_without(fit, np.isnan(column.T))[0])
+        pvalues[i] = _under_null(own_rows, column, np.zeros(1, np.intp), stat[i : i + 1])[0]
+    return pvalues
 
-    def each_scores(chosen: np.ndarray, cut: float) -> Iterator[Scores]:
-        for some in spans(len(chosen), max(4 * in_cache, 8)):
-            columns = _transposed(candidates, chosen[some])[:, null.rows]
-            yield from (adjustment.scores(columns[at], cut) for at in spans(len(columns), in_cache))
 
-    def at_cut(chosen: np.ndarray, cut: float) -> np.ndarray:
+def _under_null(null: NullModel, candidates: np.ndarray, index: np.ndarray, stat: np.ndarray) -> np.ndarray:
+    single, double = Adjustment(null, np.float32), Adjustment(null, np.float64)
+    attempts = [(single, _SINGLE_CUT), *((double, cut) for cut in _DOUBLE_CUTS)]
+    n = len(candidates)
+    # Matrix products are slow with fewer than eight columns.
+    in_cache = max(2 * block_elements() // n, min(8, 16 * block_elements() // n), 1)
+    pvalues = np.full(len(index), np.nan)
+
+    def each_scores(chosen: np.ndarray, adjustment: Adjustment, cut: float) -> Iterator[tuple[Scores, np.ndarray]]:
+        for some in spans(len(chosen), max(4 * in_cache, 16)):
+            columns = _transposed(candidates, index[chosen[some]], adjustment.dtype)[:, null.rows]
+            for at in spans(len(columns), in_cache):
+                places = chosen[some][at]
+                scores, agrees = adjustment.scores(columns[at], stat[places], cut)
+                yield scores, places[agrees]
+
+    def attempt(chosen: np.ndarray, adjustment: Adjustment, cut: float) -> None:
         # The saddlepoints are sought for as many columns together as a block of terms allows.
-        pvalues, held, terms = [], [], 0
-        for scores in each_scores(chosen, cut):
-            held.append(scores)
+        held, terms = [], 0
+        for scores, places in each_scores(chosen, adjustment, cut):
+            held.append((scores, places))
             terms += len(scores.rows)
             if terms > block_elements():
-                pvalues.append(two_sided(null.responses, join(held)))
+                solve(*join(held))
                 held, terms = [], 0
         if held:
-            pvalues.append(two_sided(null.responses, join(held)))
-        return np.concatenate(pvalues)
+            solve(*join(held))
 
-    def of_block(at: slice) -> np.ndarray:
-        pvalues = np.full(at.stop - at.start, np.nan)
-        for cut in _CUTS:
-            if len(left := np.flatnonzero(np.isnan(pvalues))):
-                pvalues[left] = at_cut(index[at][left], cut)
-        return pvalues
+    def solve(scores: Scores, places: np.ndarray) -> None:
+        if len(places):
+            pvalues[places] = two_sided(null.responses, scores)
 
-    length = min(block_elements() // 32, -(-len(index) // core_count()))
-    return np.concatenate(run_blocks(of_block, spans(len(index), max(length, in_cache)), "screening"))
+    def of_block(at: slice) -> None:
+        for adjustment, cut in attempts:
+            attempt(at.start + np.flatnonzero(np.isnan(pvalues[at])), adjustment, cut)
+
+    length = min(block_elements() // 16, -(-len(index) // core_count()))
+    run_blocks(of_block, spans(len(index), max(length, in_cache)), "screening")
+    return pvalues
 
 
-def _transposed(candidates: Array, index: np.ndarray) -> np.ndarray:
-    """The columns at `index`, as rows. Tiles that stay in the cache are several times quicker than one copy."""
+def _transposed(candidates: Array, index: np.ndarray, dtype: type) -> np.ndarray:
+    """A copy of the columns at `index`, as rows. Tiles that stay in the cache are several times quicker."""
     if not isinstance(candidates, np.ndarray) or candidates.flags.f_contiguous:
-        return fetch(read_columns(candidates, index)).T
-    columns = np.empty((len(index), len(candidates)), candidates.dtype)
+        return fetch(read_columns(candidates, index)).T.astype(dtype, order="C")
+    columns: np.ndarray = np.empty((len(index), len(candidates)), dtype)
     for at in spans(len(candidates), max(block_elements() // len(index), 256)):
-        columns[:, at] = read_columns(candidates[at], index).T
+        columns[:, at] = read_columns(candidates[at], index).astype(dtype).T
     return columns
 
 
