@@ -225,6 +225,38 @@ def test_oversized_requests_are_refused_at_once():
             call()
 
 
+def clustered_trial(treated):
+    rng, cluster = np.random.default_rng(0), np.repeat(np.arange(8), 10)
+    X = np.c_[rng.normal(size=80), cluster < treated]
+    return js.lm(X, rng.normal(size=8)[cluster] + rng.normal(size=80), cluster=cluster), cluster
+
+
+@pytest.mark.parametrize("kind", ["wild", "bayesian"])
+def test_a_statistic_of_the_coefficients_has_limits_as_wide_as_the_clustered_ts(kind):
+    fit = clustered_trial(3)[0]
+    limits = js.bootstrap(
+        fit, 200, seed=1, kind=kind, statistic=lambda f: np.r_[f.coef[2], np.exp(f.coef[1])]
+    ).confint()
+    least = np.r_[fit.confint()[2:], fit.delta(lambda b: jnp.exp(b[1])).confint()]
+    assert (np.diff(limits) > np.diff(least) * (1 - 1e-5)).all()
+
+
+def test_what_rests_on_a_lone_treated_cluster_has_no_limits():
+    fit, cluster = clustered_trial(1)
+    with pytest.warns(js.FitWarning, match="one cluster"):
+        boot = js.bootstrap(fit, 100, seed=1, kind="wild", statistic=lambda f: np.r_[np.exp(f.coef), f.r2, f.se[1]])
+    assert np.isnan(boot.confint()[:, 0]).tolist() == [False, False, True, False, False]
+    with pytest.warns(js.FitWarning, match="one cluster"):
+        boot = js.bootstrap(fit, 100, seed=1, kind="bayesian", strata=cluster // 4)
+    assert np.isnan(boot.confint()[:, 0]).tolist() == [False, False, True]
+
+
+def test_a_statistic_of_the_rows_is_not_widened_for_the_coefficients():
+    fit = clustered_trial(3)[0]
+    boot = js.bootstrap(fit, 100, seed=1, kind="wild", statistic=lambda f: np.median(np.asarray(f.residuals())))
+    assert np.ptp(boot.confint()) < 2.2 * stats.t.ppf(0.975, 7) * np.sqrt(boot.se**2 + boot.bias**2)
+
+
 def saddlepoint_pvalue(fit, X, y, column, size, is_poisson):
     """From the definition, one row at a time."""
     rows = ~np.isnan(column + y)

@@ -18,8 +18,9 @@ from jaxstat.resampling.records import Counts, Doubt, PendingCorrections, Resamp
 from jaxstat.resampling.replicates import refit_replicates
 from jaxstat.resampling.request import Request, check_single, warn_of_faults
 from jaxstat.resampling.result import Bootstrap
+from jaxstat.resampling.sandwich import errors_of_statistic, with_sandwich
 from jaxstat.resampling.schemes import Scheme, from_residuals, parametric, reweighting
-from jaxstat.resampling.statistic import ShapeChanged, Statistic, evaluator_of
+from jaxstat.resampling.statistic import Evaluator, ShapeChanged, Statistic, evaluator_of
 from jaxstat.resampling.units import JACKKNIFE_FITS, Units
 from jaxstat.results.fit import Fit
 from jaxstat.results.model import ModelFit
@@ -108,16 +109,18 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
 
     single = form.single or fit.coef.dtype == np.float32
     with host_arithmetic():
-        least_se = _sandwich_errors(fit, plan) if statistic is None else None
+        sandwich_se = _sandwich_errors(fit, plan, evaluate, draws)
         if units.has_lone_unit or scheme.has_spent_stratum:
             doubts = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
         elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
             doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
         elif statistic is None:
-            doubts = _doubts_of_coefficients(fit, draws, least_se, single)
+            doubts = _doubts_of_coefficients(fit, draws, sandwich_se, single)
         else:
             is_iterated = not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares)
             doubts = without_spread(estimate, draws, relative_precision(single, is_iterated))
+            if sandwich_se is not None:
+                doubts[np.isnan(sandwich_se)] = Doubt.NO_SPREAD
         about = Resampling(
             kind,
             seed,
@@ -126,7 +129,8 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
             PendingRefits(fit, plan, reps, kept_statistic, estimate, tie_width(estimate, draws, single)),
             method=request.default_limits(units),
             df=units.df if units.is_grouped else float(max(fit.df_resid, 1)),
-            least_se=least_se,
+            # Strata may rightly make limits narrower than the sandwich's.
+            least_se=sandwich_se if strata is None else None,
             doubts=doubts if doubts.any() else None,
             single=single,
         )
@@ -154,7 +158,7 @@ def _is_least_squares(fit: ModelFit) -> bool:
 
 def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, sandwich_se: Array, single: bool) -> np.ndarray:
     """Rounding is judged beside the errors that trust the likelihood, which are not zero where a sandwich is."""
-    model_se = fit.se if fit._static.sandwich is None else _with_sandwich(fit, None, None).se
+    model_se = fit.se if fit._static.sandwich is None else with_sandwich(fit, None, None).se
     floor = model_se * (1e-3 if single else 1e-8)
     if isinstance(fit, Fit) and fit._static.settings.quantile:
         # These errors are those of least squares, which an outlier can make as large as it likes.
@@ -165,21 +169,12 @@ def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, sandwich_se: Array
     return doubts
 
 
-def _sandwich_errors(fit: ModelFit, plan: Plan) -> Array:
-    """Those of the t limits that a wild or clustered bootstrap must match. Strata may rightly make limits narrower."""
-    if plan.strata is not None:
-        return None
-    if plan.own_clusters:
-        return fit._estimate.tested_se()
+def _sandwich_errors(fit: ModelFit, plan: Plan, evaluate: Evaluator | None, draws: np.ndarray) -> Array:
+    """Of the coefficients or the statistic, for a wild or clustered bootstrap."""
     if plan.cluster is None and plan.kind != "wild":
         return None
-    return _with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster)._estimate.tested_se()
-
-
-def _with_sandwich(fit: ModelFit, sandwich: str | None, cluster: np.ndarray | None) -> ModelFit:
-    model = fit._static._replace(sandwich=sandwich)
-    model = model._replace(constants=None) if isinstance(fit, Fit) else model
-    return type(fit)(model, (fit._solution, fit._data._replace(cluster=cluster)))
+    robust = fit if plan.own_clusters else with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster)
+    return robust._estimate.tested_se() if evaluate is None else errors_of_statistic(fit, robust, evaluate, draws)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,9 @@ _NAMED = 5
 REASONS = {
     Doubt.LONE_UNIT: "a stratum has only one unit to draw, so its variance is unknown; merge it with a like one",
     Doubt.EXACT_FIT: "the fit is exact, so the replicates differ only by rounding",
-    Doubt.NO_SPREAD: "the draws differ only by rounding, as with one cluster in each arm or heavily tied data",
+    Doubt.NO_SPREAD: (
+        "the draws differ only by rounding, or miss a unit's own effect, as with an arm of one cluster or heavy ties"
+    ),
     Doubt.CONSTANT: "the statistic is the same in every replicate",
 }
 

@@ -75,11 +75,11 @@ class Adjustment:
     def __init__(self, null: NullModel, dtype: type) -> None:
         self.null, self.dtype, self.is_single = null, dtype, dtype == np.float32
         fields = (null.basis, (null.basis * null.weight).T, null.residual, null.variance)
-        self.basis, self.projection, self.residual, self.variance = (np.ascontiguousarray(a, dtype) for a in fields)
+        self.basis, self.projection, self.residual, self.variance = (a.astype(dtype, "C") for a in fields)
 
     def scores(self, columns: np.ndarray, stat: np.ndarray, cut: float) -> tuple[Scores, np.ndarray]:
-        """Of those of the `(count, n)` columns, which may be overwritten, that give their `stat`; and which do."""
-        factors = np.ascontiguousarray(columns, self.dtype)
+        """For the `(count, n)` columns whose factors give their `stat`; and a mask of those. It overwrites them."""
+        factors = np.ascontiguousarray(columns)
         coef = factors.dot(self.projection)
         is_holed = np.isnan(coef.sum(1))
         if not self.is_single:
