@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstat.backend import special
-from jaxstat.inference.distributions import f_critical
 
 USUAL_TAILS = np.array([0.025, 0.975])
 
@@ -71,8 +70,8 @@ def bca(draws: Ranked, estimate: float, acceleration: float, tails: np.ndarray) 
     return np.where(stretch > 0, draws.quantiles(shares), np.nan)
 
 
-def widened(draws: Ranked, estimate: float, least_se: float, df: float, tails: np.ndarray) -> np.ndarray:
-    """Percentile limits, moved out to Student's where those are wider.
+def widened(draws: Ranked, estimate: float, least_se: float, t: float, tails: np.ndarray) -> np.ndarray:
+    """Percentile limits, moved out to Student's, `t` errors from the estimate, where those are wider.
 
     The draws of few units have short tails, and take no account of the error in their own spread.
     """
@@ -80,6 +79,5 @@ def widened(draws: Ranked, estimate: float, least_se: float, df: float, tails: n
     reach = 2 * abs(draws.quantiles(USUAL_TAILS) - estimate).max()
     deviations = np.clip(draws.finite - estimate, -reach, reach)
     se = np.fmax(deviations.std(ddof=1) if len(deviations) > 1 else np.nan, least_se)
-    half_width = se * np.sqrt(f_critical(2 * tails[0], 1, df))
     lower, upper = draws.quantiles(tails)
-    return np.array([np.fmin(lower, estimate - half_width), np.fmax(upper, estimate + half_width)])
+    return np.array([np.fmin(lower, estimate - t * se), np.fmax(upper, estimate + t * se)])

@@ -1,8 +1,10 @@
-"""The residuals that wild and residual bootstraps draw from. A fit's own are too small, as it leans toward them."""
+"""The residuals that wild and residual bootstraps draw from. A fit's own are too small, as it leans toward them.
+
+`white` is the whitened design, `(p, n)`.
+"""
 
 import numpy as np
 
-from jaxstat.engine.predictor import whitened
 from jaxstat.engine.products import column_squares
 from jaxstat.resampling.units import Units
 from jaxstat.results.fit import Fit
@@ -14,14 +16,13 @@ _SPENT = 1e-7
 """Where the fit leaves less than this share of some variation, what is left is rounding."""
 
 
-def wild_residuals(fit: Fit, at: Fitted, units: Units) -> np.ndarray:
+def wild_residuals(fit: Fit, at: Fitted, white: np.ndarray, units: Units) -> np.ndarray:
     """Each row's or cluster's from the fit without it, so that the draws have the jackknife's variance."""
     residual, count = at.rows.y - at.eta, units.size
     if count < 2 or not fit.df_resid > 0:
         return residual
     if units.cluster is not None and count > _MANY_CLUSTERS:
         return residual * np.sqrt(count / (count - 1) * (fit.nobs - 1) / fit.df_resid)
-    white = _whitened_design(fit, at)
     if units.cluster is None:
         left = 1 - at.rows.weight * column_squares(white)
         residual = residual / np.where(left > _SPENT, left, 1)
@@ -42,19 +43,15 @@ def _left_out(white: np.ndarray, residual: np.ndarray) -> np.ndarray:
     return residual + axes @ (residual @ axes / np.where(left > _SPENT, left, np.inf))
 
 
-def pooled_residuals(fit: Fit, at: Fitted, units: Units) -> tuple[np.ndarray, bool]:
+def pooled_residuals(fit: Fit, at: Fitted, white: np.ndarray, units: Units) -> tuple[np.ndarray, bool]:
     """At unit weight, centred and stretched in each stratum to its variance; and whether some stratum shows none."""
     root_weight, stratum = np.sqrt(at.rows.weight), units.stratum
     pool, sizes = (at.rows.y - at.eta) * root_weight, np.bincount(stratum)
     df = np.array([fit.df_resid])
     if units.strata is not None:
         # Centring takes one degree of freedom, and the model takes what its columns vary by within the stratum.
-        axes = _whitened_design(fit, at) * root_weight
+        axes = white * root_weight
         df = sizes - 1 - sum(np.bincount(stratum, axis**2) - np.bincount(stratum, axis) ** 2 / sizes for axis in axes)
     spent = df <= _SPENT
     stretch = np.sqrt(sizes / np.where(spent, np.inf, df))
     return (pool - (np.bincount(stratum, pool) / sizes)[stratum]) * stretch[stratum], bool(spent.any())
-
-
-def _whitened_design(fit: Fit, at: Fitted) -> np.ndarray:
-    return whitened(at.data.X, fit._solution.root, fit._solution.shift, fit._static.settings.intercept)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxstat.backend import Array
 from jaxstat.errors import DataError, Status, check_choice
+from jaxstat.inference.distributions import f_critical
 from jaxstat.inference.estimate import check_level
 from jaxstat.resampling.doubts import explain_doubts, explain_losses
 from jaxstat.resampling.limits import USUAL_TAILS, Ranked, bca, tie_width, widened
@@ -128,8 +129,9 @@ class Bootstrap(Replicates):
     def _widened_limits(self, tails: np.ndarray) -> np.ndarray:
         about = self._static
         least = np.zeros_like(self.estimate) if about.least_se is None else about.least_se
+        t = np.sqrt(f_critical(2 * tails[0], 1, about.df))
         return self._each_entry(
-            lambda draws, at: widened(draws, self.estimate[at], least[at], about.df, tails), self._tied_draws, (2,)
+            lambda draws, at: widened(draws, self.estimate[at], least[at], t, tails), self._tied_draws, (2,)
         )
 
     def _bca_limits(self, tails: np.ndarray) -> np.ndarray:

@@ -124,21 +124,21 @@ def from_residuals(fit: Fit, entropy: tuple[int, ...], wild: bool, cluster: Arra
         np.arange(len(scheme.used)) if scheme.source_rows is None else scheme.source_rows,
     )
     labels = (None if codes is None else codes[source][scheme.used] for codes in (cluster, strata))
-    units = Units.of(len(at.eta), None, *labels)
+    units, white = Units.of(len(at.eta), None, *labels), _whitened_design(fit, at.data.X)
     if wild:
-        noise, size = Sampler(units.signs, units.n, entropy, np.int8), wild_residuals(fit, at, units)
+        noise, size = Sampler(units.signs, units.n, entropy, np.int8), wild_residuals(fit, at, white, units)
     elif not fit.df_resid > 0:
         raise DataError("kind='residual' needs residual degrees of freedom, and the fit has none")
     else:
         size = _product(at.eta, data.weights) ** -0.5
-        pool, has_spent_stratum = pooled_residuals(fit, at, units)
+        pool, has_spent_stratum = pooled_residuals(fit, at, white, units)
         scheme = scheme._replace(has_spent_stratum=has_spent_stratum)
         noise = Sampler(lambda rng, count: pool[units.picks(rng, count)], units.n, entropy)
     scheme = scheme._replace(draw=lambda replicates: at.eta + noise(replicates) * size)
     if data.ridge is not None:
         return scheme
     # The coefficients are linear in the response.
-    steps = _row_steps(fit, at.data.X, at.rows.weight * size)
+    steps = _row_steps(fit, white, at.rows.weight * size)
 
     def changes(replicates: np.ndarray) -> Array:
         drawn = noise(replicates)
@@ -185,16 +185,18 @@ def _starts_from_fit(fit: Fit) -> bool:
     return family.is_concave and not (family.is_least_squares or family.extra) and fit.status <= Status.RANK_DEFICIENT
 
 
-def _row_steps(fit: Fit, X: Array, scores: Array) -> np.ndarray:
-    """`(n, p)`: how far each row's score would move the centred coefficients."""
-    solution = fit._solution
-    white = whitened(X, solution.root, solution.shift, fit._static.settings.intercept)
+def _whitened_design(fit: Fit, X: Array) -> np.ndarray:
+    return whitened(X, fit._solution.root, fit._solution.shift, fit._static.settings.intercept)
+
+
+def _row_steps(fit: Fit, white: np.ndarray, scores: Array) -> np.ndarray:
+    """`(n, p)`: how far each row's score would move the centred coefficients. It overwrites `white`."""
     white *= scores
-    return white.T @ solution.root.T
+    return white.T @ fit._solution.root.T
 
 
 def _one_step(fit: Fit, X: Array, effect: Array, centre: Array) -> Callable[[np.ndarray], np.ndarray]:
     """One Newton step from the fit, with its Hessian. `effect` is each row's score per unit of `draw - centre`."""
-    steps = _row_steps(fit, X, effect)
+    steps = _row_steps(fit, _whitened_design(fit, X), effect)
     origin, narrow, back = fit._solution.coef - centre @ steps, steps.astype(np.float32), -fit._solution.shift
     return lambda values: recentre(origin + values @ (steps if values.dtype == np.float64 else narrow), back)

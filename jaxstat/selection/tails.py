@@ -73,9 +73,9 @@ class Adjustment:
     """From candidates to their scores' factors, with the model's own columns taken out."""
 
     def __init__(self, null: NullModel, dtype: type) -> None:
-        self.null, self.dtype, self.is_single = null, dtype, dtype == np.float32
+        self.null, self.dtype, self.is_single = null, np.dtype(dtype), dtype == np.float32
         fields = (null.basis, (null.basis * null.weight).T, null.residual, null.variance)
-        self.basis, self.projection, self.residual, self.variance = (a.astype(dtype, "C") for a in fields)
+        self.basis, self.projection, self.residual, self.variance = (a.astype(self.dtype, "C") for a in fields)
 
     def scores(self, columns: np.ndarray, stat: np.ndarray, cut: float) -> tuple[Scores, np.ndarray]:
         """For the `(count, n)` columns whose factors give their `stat`; and a mask of those. It overwrites them."""
@@ -163,11 +163,11 @@ def _under_null(null: NullModel, candidates: np.ndarray, index: np.ndarray, stat
     return pvalues
 
 
-def _transposed(candidates: Array, index: np.ndarray, dtype: type) -> np.ndarray:
+def _transposed(candidates: Array, index: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy of the columns at `index`, as rows. Tiles that stay in the cache are several times quicker."""
     if not isinstance(candidates, np.ndarray) or candidates.flags.f_contiguous:
         return fetch(read_columns(candidates, index)).T.astype(dtype, order="C")
-    columns: np.ndarray = np.empty((len(index), len(candidates)), dtype)
+    columns = np.empty((len(index), len(candidates)), dtype)
     for at in spans(len(candidates), max(block_elements() // len(index), 256)):
         columns[:, at] = read_columns(candidates[at], index).astype(dtype).T
     return columns
