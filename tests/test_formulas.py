@@ -579,3 +579,16 @@ def test_one_gap_spoils_no_rank_or_median(gappy):
 
 def test_a_column_has_its_name_in_a_term(d):
     assert js.lm("y ~ pd.concat([x, z], axis=1)", d).names[1].endswith("[x]")
+
+
+@pytest.mark.parametrize("kind", [object, "category"])
+@pytest.mark.parametrize("label", [" b", "Malmo\u0308"])
+def test_a_level_is_found_as_the_data_spell_it(d, kind, label):
+    spelt = d.assign(g=d.g.replace("b", label).astype(kind))
+    table = {"a": 0, label: 1, "c": 0}
+    series = pd.Series(table)  # noqa: F841
+    terms = [f"I(g == {label!r})", "I(label == g)", "g.isin([label])", "np.isin(g, [label])", "g.eq(label)"]
+    for term in (*terms, "g.map(table)", "g.map(series)", f"I(g == {label.strip()!r})"):
+        fit, expected = js.lm(f"y ~ {term}", spelt), js.lm("y ~ I(g == 'b')", d)
+        close(fit.coef, expected.coef)
+        close(fit.predict(spelt.iloc[:4]), expected.fitted[:4])

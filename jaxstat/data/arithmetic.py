@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxstat.data.operands import EXACT_IN_FLOAT, as_floats, as_integers, blanked, is_whole, kind_of, retyped
+from jaxstat.data.operands import (
+    EXACT_IN_FLOAT,
+    as_floats,
+    as_integers,
+    blanked,
+    is_whole,
+    kind_of,
+    retyped,
+    spelt_as_in,
+)
 
 REFUSALS = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 """How a function turns down the type of its arguments, or a missing value among them."""
@@ -109,6 +118,8 @@ def same_values(first: Any, second: Any, tolerance: float) -> bool:
 
 def compare(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """Unordered categories are compared as their labels, as text is."""
+    if isinstance(left, str) or isinstance(right, str):
+        left, right = (spelt_as_in(right, left), right) if isinstance(left, str) else (left, spelt_as_in(left, right))
     left, right = (as_objects(side) if _is_unordered(side) else side for side in (left, right))
     return operation(left, right)
 

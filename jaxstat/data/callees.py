@@ -11,7 +11,7 @@ from formulaic import FactorValues
 
 from jaxstat.data import arithmetic, vocabulary
 from jaxstat.data.calls import Call, Rows
-from jaxstat.data.operands import as_floats, kind_of
+from jaxstat.data.operands import as_floats, kind_of, spelt_as_in
 from jaxstat.data.transforms import exp10, in_days, lag
 
 
@@ -21,6 +21,8 @@ def function_call(function: Any, args: list[Any], options: dict[str, Any], from_
     words = vocabulary.words_of_call(options, [function, *given])
     if function is np.log or function is np.log2 or function is np.log10:
         inputs = list(map(in_days, inputs))
+    if function is np.isin and isinstance(inputs[-1], (list, tuple)) and len(inputs) == 2:
+        inputs[1] = spelt_as_in(*inputs)
     if isinstance(function, np.ufunc) or function is getattr(jnp, name, None):
         words.add(vocabulary.UFUNC)
     if isinstance(function, np.ufunc) and not name.startswith(("logical", "bitwise", "invert")):
@@ -71,6 +73,8 @@ def _call_method(owner: Any, path: tuple[str, ...], rows: Rows, /, *args: Any, *
     name = path[0]
     if not isinstance(owner, pd.Series):
         return reduce(getattr, path, owner)(*args, **options)
+    if args and (name == "map" or (name in ("isin", "eq", "ne", "replace") and not isinstance(args[0], pd.Series))):
+        args = (args[0] if options.get("regex") else spelt_as_in(owner, args[0]), *args[1:])
     if name in ("fillna", "where", "mask") and isinstance(owner.dtype, pd.CategoricalDtype):
         # As text would, a categorical takes a new label for its missing values.
         labels = [value for value in (*args, *options.values()) if np.isscalar(value) and pd.notna(value)]

@@ -1,5 +1,6 @@
 """Columns as the pandas series that a formula's expressions work on, and what those expressions give back."""
 
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 from formulaic import FactorValues
 
 from jaxstat.data.columns import Column, read_column
-from jaxstat.data.spelling import Positions
+from jaxstat.data.spelling import Positions, are_clean, label_key
 from jaxstat.errors import DataError
 
 EXACT_IN_FLOAT = 2.0**53
@@ -105,6 +106,32 @@ def level_positions(found: list, levels: tuple) -> np.ndarray:
     # A column of mixed types is read as text, which new rows of one type are not.
     is_mixed = any(isinstance(level, str) for level in levels)
     return np.array([places.get(value, places.get(str(value), -1) if is_mixed else -1) for value in found], np.intp)
+
+
+def spelt_as_in(values: Any, labels: Any) -> Any:
+    """A label, a list of them or a lookup table's keys, in the spelling that these `values` were given when read."""
+    if kind_of(values) != "O" or np.ndim(values) != 1:
+        return labels
+    if isinstance(labels, str):
+        return spelt_as_in(values, [labels])[0]
+    if not isinstance(labels, (list, tuple, set, dict, pd.Series)):
+        return labels
+    given = list(labels.keys() if isinstance(labels, (dict, pd.Series)) else labels)
+    texts = [str(label) for label in given if isinstance(label, str)]
+    is_categorical = isinstance(values.dtype, pd.CategoricalDtype)
+    if not texts or (are_clean(texts) and not is_categorical):
+        return labels
+    found = set(values.dtype.categories if is_categorical else pd.unique(values))
+    spellings = {label_key(text): text for text in found.difference(texts) if isinstance(text, str)}
+    # Of several spellings of one label, the first stands for it.
+    changes = {text: spellings.pop(label_key(text), text) for text in texts if text not in found}
+    if isinstance(labels, pd.Series):
+        return labels.rename(index=changes)
+    if not isinstance(labels, dict):
+        return [changes.get(label, label) if isinstance(label, str) else label for label in labels]
+    table = copy(labels)  # It may have a default.
+    table.update({spelling: labels[text] for text, spelling in changes.items()})
+    return table
 
 
 def unseen_level_error(name: str, unseen: list, levels: tuple) -> DataError:

@@ -19,6 +19,7 @@ from jaxstat.data.operands import ColumnType, as_floats, distinct_values, kind_o
 from jaxstat.errors import DataError
 
 _PROBE_ROWS = 3
+_MOST_SORTED = 1000
 
 
 class Values(NamedTuple):
@@ -174,6 +175,14 @@ class Reach(NamedTuple):
     all_rows: bool
 
 
+def _ordered_sample(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Some of these rows, by their values. The least and the greatest are among them."""
+    if len(rows) > _MOST_SORTED:
+        among = values[rows]
+        rows = np.union1d(rows[:: len(rows) // _MOST_SORTED], rows[[among.argmin(), among.argmax()]])
+    return rows[np.argsort(values[rows], kind="stable")]
+
+
 def reach_of(
     variable: Variable, values: Values, columns: Mapping[str, Column], types: Mapping[str, ColumnType]
 ) -> Reach:
@@ -193,8 +202,7 @@ def reach_of(
             return None
 
     present = np.flatnonzero(~values.missing)
-    ends = [min(_PROBE_ROWS, len(present)) - 1, max(len(present) - _PROBE_ROWS, 0)]
-    order = present[np.argpartition(values.columns[-1][present], ends)] if len(present) else present
+    order = _ordered_sample(values.columns[-1], present)
     filled = present[np.any([column.missing[present] for column in columns.values()], 0)] if columns else present[:0]
     probes = [rows for rows in (order[-_PROBE_ROWS:][::-1], order[:_PROBE_ROWS], filled[:1]) if len(rows)]
     if all((found := alone(rows)) is not None and agree(found, table[rows]) for rows in probes):
