@@ -15,13 +15,13 @@ _SAMPLE_ROWS = 48
 _UNSEEN_LABEL = "\N{REPLACEMENT CHARACTER}"
 _EXTREMES: dict[str, tuple[Any, Any]] = {
     "b": (False, True),
-    "i": (-(2**53), 2**53),
-    "f": (-1e100, 1e100),
-    "m": (-pd.Timedelta(days=100_000), pd.Timedelta(days=100_000)),
-    "M": (pd.Timestamp("1700-01-01"), pd.Timestamp("2250-01-01")),
+    "i": (-(10**15), 10**15 + 1),
+    "f": (-1e15, 1e15 + 1),
+    "m": (-pd.Timedelta(days=100_000), pd.Timedelta(days=100_001)),
+    "M": (pd.Timestamp("1700-01-01"), pd.Timestamp("2250-08-15")),
 }
-"""By NumPy's letter for a type."""
-_MISSING_AS_TEXT = r"(?<![^\W_])(?:nan|NAN|None|NaT|NA)(?![^\W_])"
+"""By NumPy's letter for a type. The two of a pair also differ in parity, or in season."""
+_MISSING_AS_TEXT = r"(?<![^\W_])(?:(?i:nan)|None|NaT|NA)(?![^\W_])"
 
 
 @np.errstate(all="ignore")

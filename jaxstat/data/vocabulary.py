@@ -40,8 +40,8 @@ KEEPS_GAPS = "<keeps missing values>"
 CALLERS = "<the caller's code>"
 POWER_OR_QUOTIENT = "<** or />"
 FALLS_THROUGH = "<falls through>"
-"""A missing value fails every test of size, and so lands in a branch that was not meant for it. Its code is -1."""
-_FALLING_THROUGH = re.compile(r"lt|le|gt|ge|(less|greater)(_equal)?|between|codes|factorize")
+"""A missing value fails every comparison, and so lands in a branch that was not meant for it. Its code is -1."""
+_FALLING_THROUGH = re.compile(r"lt|le|gt|ge|eq|ne|less|greater|.*equal|isclose|between|isin|codes|factorize")
 
 ARITHMETIC = frozenset({UFUNC, "div", "divide", "truediv", "floordiv", "rdiv", "rtruediv", "mod", "pow", "rpow"})
 """NaN from these is undefined, though they raise no floating-point error."""
@@ -110,9 +110,9 @@ def _operators_in(code: CodeType) -> Iterator[str]:
     for step in dis.get_instructions(code):
         if step.opname == "BINARY_OP" and step.argrepr.rstrip("=") in ("**", "/"):
             yield POWER_OR_QUOTIENT
-        elif step.opname == "COMPARE_OP" and step.argval[0] in "<>":
-            yield FALLS_THROUGH
         elif step.opname == "COMPARE_OP" and len(loaded) > 1 and loaded[-1] == loaded[-2]:
             yield "isna"  # `x != x`
+        elif step.opname in ("COMPARE_OP", "CONTAINS_OP"):
+            yield FALLS_THROUGH
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # One step may load two.
         loaded = (*loaded, *names) if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")) else ()
