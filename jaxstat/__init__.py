@@ -51,7 +51,7 @@ from jaxstat.storage.hooks import install_hooks
 
 install_hooks()
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 __all__ = [
     "LDA",
