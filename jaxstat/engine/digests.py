@@ -18,6 +18,8 @@ def block_length(array: np.ndarray) -> int:
 def digests(array: np.ndarray, blocks: np.ndarray | None = None) -> np.ndarray:
     """Of the blocks at these positions, or of all."""
     length = block_length(array)
+    if blocks is None and len(array) <= length:
+        return np.array([_digest(array)], np.uint64)
     starts = range(0, len(array), length) if blocks is None else (blocks * length).tolist()
 
     def of_some(at: slice) -> list[int]:
