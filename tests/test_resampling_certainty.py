@@ -139,6 +139,13 @@ def test_a_statistic_of_rows_under_bayesian_weights_and_of_components():
         js.bootstrap(js.lm(x, y, freq=np.full(150, 1.5)), 5, statistic=lambda f: f.fitted.max())
 
 
+@pytest.mark.parametrize("kind", ["pairs", "wild"])
+def test_a_statistic_of_the_rows_is_never_traced_with_them(kind):
+    kinds, (x, y) = set(), np.random.default_rng(0).normal(size=(2, 30))
+    js.bootstrap(js.lm(x, y), 20, seed=0, kind=kind, statistic=lambda f: kinds.add(type(f.fitted)) or f.fitted.max())
+    assert kinds == {np.ndarray}
+
+
 def test_a_statistic_of_coefficients_writes_out_no_rows_and_is_vectorised():
     calls = []
     fit = js.lm("y ~ 1", dict(y=[1.0, 2, 4]), freq=np.full(3, 10**11))

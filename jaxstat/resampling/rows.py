@@ -6,7 +6,7 @@ only for a statistic that asks for them, by indexing.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -33,24 +33,26 @@ class Resampled:
         self._result, self._resampled_rows = result, rows
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(object.__getattribute__(self, "_result"), name)
-        if name in _ROW_PROPERTIES:
-            return self._at_rows(member)
+        result = object.__getattribute__(self, "_result")
+        if name in _ROW_PROPERTIES and hasattr(type(result), name):
+            return self._at_rows(lambda: getattr(result, name))
+        member = getattr(result, name)
         if name in _ROW_METHODS:
-            return lambda *args, **options: self._at_rows(member(*args, **options))
+            return lambda *args, **options: self._at_rows(lambda: member(*args, **options))
         if name not in _METHODS_OF_NEW_ROWS:
             return member
 
         def at_new_rows(new: Any = None, *args: Any, **options: Any) -> Array:
-            values = member(new, *args, **options)
-            return self._at_rows(values) if new is None else values
+            values = partial(member, new, *args, **options)
+            return self._at_rows(values) if new is None else values()
 
         return at_new_rows
 
-    def _at_rows(self, values: Array) -> Array:
+    def _at_rows(self, values: Callable[[], Array]) -> Array:
+        """They are not worked out unless the rows are known."""
         if self._resampled_rows is None:
             raise RowsNeeded
-        return values[self._resampled_rows]
+        return values()[self._resampled_rows]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -75,7 +75,10 @@ def evaluator_of(fit: ModelFit, statistic: Statistic) -> Evaluator:
 
 
 def of_replicates(evaluate: Evaluator, fit: ModelFit, scheme: Scheme, solution: Any, numbers: np.ndarray) -> np.ndarray:
-    """The statistic of each replicate that has estimates: vectorised if JAX can trace it, else one fit at a time."""
+    """The statistic of each replicate that has estimates: vectorised if JAX can trace it, else one fit at a time.
+
+    One that reads each row's values gains little from tracing, and would be compiled anew for every number of rows.
+    """
     model, shape = _replicate_model(fit, scheme), evaluate.estimate.shape
     solution = solution._replace(n_missing=solution.n_missing + fit.n_missing)
     draws = np.full((len(numbers), *shape), np.nan)
@@ -85,31 +88,18 @@ def of_replicates(evaluate: Evaluator, fit: ModelFit, scheme: Scheme, solution: 
         data = scheme.replicate_data(values)
         return type(fit)(model, (member, data)), data.freq
 
-    def traced(member: Any, values: Array, rows: Array) -> Array:
-        result, counts = replicate(member, values)
+    def traced(member: Any, values: Array) -> Array:
+        result = Resampled(replicate(member, values)[0])
         try:
-            return jnp.asarray(evaluate.statistic(result if counts is None else Resampled(result, rows)))
-        except _TRACING_ERRORS as error:
+            return jnp.asarray(evaluate.statistic(result))
+        except (RowsNeeded, *_TRACING_ERRORS) as error:
             raise _NotVectorised from error
-
-    def stacked_rows(values: np.ndarray) -> np.ndarray:
-        # Each new number of rows would be compiled anew, and repeated rows may be far more than a block is meant for.
-        if evaluate.layout.freq is not None:
-            raise _NotVectorised
-        rows = [evaluate.layout.rows(counts) for counts in values]
-        if any(len(some) != len(scheme.used) for some in rows):
-            raise _NotVectorised
-        return np.stack(rows)
 
     def together(index: np.ndarray) -> None:
         full = np.resize(index, length)
         members, values = jax.tree.map(itemgetter(full), solution), scheme.draws_by_row(numbers[full])
-        try:
-            with as_host(solution.status.dtype):
-                found = jax.vmap(traced)(members, values, stacked_rows(values) if evaluate.needs_rows else None)
-        except RowsNeeded:
-            evaluate.needs_rows = True
-            return together(index)
+        with as_host(solution.status.dtype):
+            found = jax.vmap(traced)(members, values)
         if found.shape[1:] != shape:
             raise _NotVectorised
         draws[index] = np.asarray(found)[: len(index)]
