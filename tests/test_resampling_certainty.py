@@ -258,6 +258,27 @@ def test_what_rests_on_a_lone_treated_cluster_has_no_limits():
     assert np.isnan(boot.confint()[:, 0]).tolist() == [False, False, True]
 
 
+@pytest.mark.parametrize("kind", ["pairs", "bayesian", "wild"])
+@pytest.mark.parametrize("statistic", [None, lambda f: 2 * f.coef])
+def test_the_only_row_of_a_level_has_no_limits(kind, statistic):
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    with pytest.warns(js.FitWarning, match="only row of a level"):
+        boot = js.bootstrap(js.lm(np.c_[x, np.arange(40) == 3], y), 64, seed=1, kind=kind, statistic=statistic)
+    assert np.isnan(boot.confint()[:, 0]).tolist() == [False, False, True]
+
+
+def test_a_statistic_that_hardly_rests_on_a_lone_row_keeps_its_limits():
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    X = np.c_[x, np.arange(40) == 3]
+    boot = js.bootstrap(js.lm(X, y), 64, seed=1, kind="bayesian", statistic=lambda f: f.predict(X).mean())
+    assert np.isfinite(boot.confint()).all()
+
+
+def test_a_ridge_fit_with_more_columns_than_rows_keeps_its_limits():
+    X = np.random.default_rng(0).normal(size=(10, 13))
+    assert np.isfinite(js.bootstrap(js.glm(X[:, 1:], X[:, 0], ridge=1.0), 40, seed=1).confint()).all()
+
+
 def test_a_statistic_of_the_rows_is_not_widened_for_the_coefficients():
     fit = clustered_trial(3)[0]
     boot = js.bootstrap(fit, 100, seed=1, kind="wild", statistic=lambda f: np.median(np.asarray(f.residuals())))

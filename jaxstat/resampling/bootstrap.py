@@ -115,12 +115,14 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
         elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
             doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
         elif statistic is None:
-            doubts = _doubts_of_coefficients(fit, draws, sandwich_se, single)
+            doubts = _doubts_of_coefficients(fit, draws, single)
         else:
             is_iterated = not (isinstance(fit, Fit) and fit._static.settings.family.is_least_squares)
             doubts = without_spread(estimate, draws, relative_precision(single, is_iterated))
-            if sandwich_se is not None:
-                doubts[np.isnan(sandwich_se)] = Doubt.NO_SPREAD
+        if sandwich_se is not None:
+            doubts[np.isnan(sandwich_se) & (doubts == Doubt.NONE)] = (
+                Doubt.LONE_ROW if cluster is None else Doubt.NO_SPREAD
+            )
         about = Resampling(
             kind,
             seed,
@@ -130,7 +132,7 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
             method=request.default_limits(units),
             df=units.df if units.is_grouped else float(max(fit.df_resid, 1)),
             # Strata may rightly make limits narrower than the sandwich's.
-            least_se=sandwich_se if strata is None else None,
+            least_se=sandwich_se if strata is None and (cluster is not None or kind == "wild") else None,
             doubts=doubts if doubts.any() else None,
             single=single,
         )
@@ -156,25 +158,30 @@ def _is_least_squares(fit: ModelFit) -> bool:
     return isinstance(fit, Fit) and fit._static.settings.family.is_least_squares and not fit._static.settings.quantile
 
 
-def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, sandwich_se: Array, single: bool) -> np.ndarray:
+def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, single: bool) -> np.ndarray:
     """Rounding is judged beside the errors that trust the likelihood, which are not zero where a sandwich is."""
     model_se = fit.se if fit._static.sandwich is None else with_sandwich(fit, None, None).se
     floor = model_se * (1e-3 if single else 1e-8)
     if isinstance(fit, Fit) and fit._static.settings.quantile:
         # These errors are those of least squares, which an outlier can make as large as it likes.
         return without_spread(fit.coef, draws, relative_precision(single, False), floor / 1000)
-    doubts = without_spread(fit.coef, draws, relative_precision(single, False), floor)
-    if sandwich_se is not None:
-        doubts[np.isnan(sandwich_se) & np.isfinite(model_se)] = Doubt.NO_SPREAD
-    return doubts
+    return without_spread(fit.coef, draws, relative_precision(single, False), floor)
 
 
 def _sandwich_errors(fit: ModelFit, plan: Plan, evaluate: Evaluator | None, draws: np.ndarray) -> Array:
-    """Of the coefficients or the statistic, for a wild or clustered bootstrap."""
-    if plan.cluster is None and plan.kind != "wild":
+    """Of the coefficients or the statistic. NaN where the sandwich supports no test, as the draws then do not."""
+    is_quantile = isinstance(fit, Fit) and fit._static.settings.quantile
+    is_widened = plan.cluster is not None or plan.kind == "wild"
+    if not is_widened and (plan.counts is None or not isinstance(fit, Fit) or is_quantile):
         return None
     robust = fit if plan.own_clusters else with_sandwich(fit, "HC1" if _is_least_squares(fit) else "HC0", plan.cluster)
-    return robust._estimate.tested_se() if evaluate is None else errors_of_statistic(fit, robust, evaluate, draws)
+    # The draws still give errors where the formulas give none: with more columns than rows, or on a boundary.
+    if robust._meat.undefined:
+        return None
+    errors = np.where(np.isfinite(robust._by_likelihood.se()), robust._estimate.tested_se(), 0)
+    if evaluate is None:
+        return errors
+    return errors_of_statistic(fit, robust, evaluate, draws) if is_widened or np.isnan(errors).any() else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,9 @@ _NAMED = 5
 REASONS = {
     Doubt.LONE_UNIT: "a stratum has only one unit to draw, so its variance is unknown; merge it with a like one",
     Doubt.EXACT_FIT: "the fit is exact, so the replicates differ only by rounding",
-    Doubt.NO_SPREAD: (
-        "the draws differ only by rounding, or miss a unit's own effect, as with an arm of one cluster or heavy ties"
-    ),
+    Doubt.NO_SPREAD: "the draws differ only by rounding or miss a cluster's effect, as with ties or one cluster an arm",
     Doubt.CONSTANT: "the statistic is the same in every replicate",
+    Doubt.LONE_ROW: "the draws miss the error of a row that is fitted exactly, as the only row of a level is",
 }
 
 

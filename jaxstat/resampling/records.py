@@ -82,6 +82,7 @@ class Doubt(IntEnum):
     NO_SPREAD = 3
     CONSTANT = 4
     """A statistic that is the same to the last digit, as a count of rows is."""
+    LONE_ROW = 5
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,8 @@ _DOUBLE_STEP, _SINGLE_STEP = 1e-3, 0.1
 """Of central differences, in standard errors."""
 _FAINT = 0.01
 """An entry that the coefficients move by less than this share of its draws' spread does not rest on them."""
+_UNSEEN = 0.05
+"""The share of an entry's variance, by the model, that may come from units whose own effects no draw shows."""
 
 
 def with_sandwich(fit: ModelFit, sandwich: str | None, cluster: np.ndarray | None) -> ModelFit:
@@ -51,6 +53,9 @@ def errors_of_statistic(fit: ModelFit, robust: ModelFit, evaluate: Evaluator, dr
         return None
     slopes = np.where(np.isfinite(slopes).all(-1, keepdims=True), slopes, 0).astype(centre.dtype)
     linear = whole._replace(value=evaluate.estimate.ravel(), root=slopes, no_value=None, fill=None, no_error=None)
+    errors = linear._replace(blind=None).tested_se()
+    if whole.blind is not None:
+        errors[np.vecdot(slopes @ whole.blind, slopes) > _UNSEEN * np.vecdot(slopes, slopes)] = np.nan
     reach = np.linalg.norm(slopes, axis=-1) * error
     spread = np.where(np.isfinite(draws), abs(draws - evaluate.estimate), 0).mean(0).ravel()
-    return np.where(reach > _FAINT * spread, linear.tested_se(), 0).reshape(evaluate.estimate.shape)
+    return np.where(reach > _FAINT * spread, errors, 0).reshape(evaluate.estimate.shape)
