@@ -112,7 +112,7 @@ def _refit(fit: ModelFit, request: Request) -> Bootstrap:
         sandwich_se = _sandwich_errors(fit, plan, evaluate, draws)
         if units.has_lone_unit or scheme.has_spent_stratum:
             doubts = np.full(estimate.shape, Doubt.LONE_UNIT, np.int8)
-        elif isinstance(fit, Fit) and fit._static.settings.family.has_dispersion and fit._is_exact:
+        elif _is_exact(fit):
             doubts = np.full(estimate.shape, Doubt.EXACT_FIT, np.int8)
         elif statistic is None:
             doubts = _doubts_of_coefficients(fit, draws, single)
@@ -156,6 +156,13 @@ def _same_groups(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _is_least_squares(fit: ModelFit) -> bool:
     return isinstance(fit, Fit) and fit._static.settings.family.is_least_squares and not fit._static.settings.quantile
+
+
+def _is_exact(fit: ModelFit) -> bool:
+    """A ridge fit may have no degrees of freedom left, and residuals all the same."""
+    if not (isinstance(fit, Fit) and fit._static.settings.family.has_dispersion):
+        return False
+    return bool(fit._is_exact) and (fit._fixed.ridge is None or fit.df_resid > 0)
 
 
 def _doubts_of_coefficients(fit: ModelFit, draws: np.ndarray, single: bool) -> np.ndarray:
