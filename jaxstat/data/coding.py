@@ -1,10 +1,7 @@
 """How a frame becomes a design: what the fit learnt, and its use on new rows."""
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,21 +20,6 @@ from jaxstat.data.rows_in_use import (
 from jaxstat.data.transforms import State
 from jaxstat.data.values import Values, agree, as_factor, evaluate, factor_column, reach_of
 from jaxstat.errors import DataError
-
-
-class Scope(dict):
-    """What a formula takes from its caller. Modules are stored by name, and lambdas by value."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        modules = {key: value.__name__ for key, value in self.items() if isinstance(value, ModuleType)}
-        return _restore_scope, (cloudpickle.dumps({key: self[key] for key in self.keys() - modules}), modules)
-
-
-def _restore_scope(values: Any, modules: dict[str, str]) -> Scope:
-    values = pickle.loads(values) if isinstance(values, bytes) else values
-    return Scope(values | {key: import_module(name) for key, name in modules.items()})
 
 
 class Witness(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import TreatmentContrasts
 
-from jaxstat.data.coding import Coding, Scope
+from jaxstat.data.coding import Coding
 from jaxstat.data.expressions import parse_python, source_of
 from jaxstat.data.formula import Term, Variable, side_of
 from jaxstat.data.materialize import Block, Part, factor_part
@@ -78,7 +78,7 @@ def coding_from_plain(state: Mapping[str, Any], scope: Mapping[str, Any]) -> Cod
         lagged=tuple(state["lagged"]),
         pooled=None if state["pooled"] is None else tuple(state["pooled"]),
         grouped=state["grouped"],
-        context=Scope(scope),
+        context=dict(scope),
     )
 
 
@@ -178,7 +178,7 @@ def coding_from_pickled(fields: Mapping[str, Any]) -> Coding:
     if spec is None:
         return coding
     side = side_of(spec.formula)
-    context = Scope(fields["context"])
+    context = dict(fields["context"])
     factors = {v.name: found for v in side.variables if (found := _pickled_factor(v, spec, context)) is not None}
     learnt = {source_of(_as_written(code)): state for code, state in spec.transform_state.items()}
 

@@ -59,16 +59,6 @@ class Frame:
         """A column, without counting it among those that a result will keep."""
         return self._columns[name] if name in self._columns else self._read(name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A stored result holds the columns that its model read, and none of the others."""
-        return {
-            **self.__dict__,
-            "_native": None,
-            "_unread": None,
-            "names": list(self._columns),
-            "_keys": {name: name for name in self._columns},
-        }
-
     def snapshot(self) -> "Frame":
         """For a result to keep: the columns read so far are copied, and later changes to the frame do not reach it."""
         twin = self._with(

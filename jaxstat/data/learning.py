@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxstat.data.coding import Coding, Scope, Witness
+from jaxstat.data.coding import Coding, Witness
 from jaxstat.data.columns import Column
 from jaxstat.data.evaluation import Setting
 from jaxstat.data.expressions import read_expression
@@ -85,7 +85,7 @@ def learn_coding(
         lagged=tuple(name for name, reach in reaches.items() if reach.neighbours),
         pooled=tuple(name for name, reach in reaches.items() if reach.all_rows),
         grouped=sample.groups is not None,
-        context=Scope(context),
+        context=context,
         witnesses=tuple(_witnesses(side.variables, columns, types, setting, in_use)),
     )
     return coding, design

@@ -57,9 +57,6 @@ class CustomFamily(RowFamily):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CustomFamily, (self.programs, dict(zip(self.extra, self.starts, strict=True)))
-
     def __repr__(self) -> str:
         return repr(self._key)
 

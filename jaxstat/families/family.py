@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,9 +55,6 @@ class GLMFamily(RowFamily):
             self.ends = (float(ends[0]), float(ends[1]))
             self.can_separate = bool((np.isinf(ends) & np.isfinite(means) & self.distribution.admits(means)).any())
         self.is_bounded = any(map(math.isfinite, self.ends))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, (self.name, self.link.name, bool(self.extra))
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join((self.link.name, *self.extra))})"

@@ -4,7 +4,6 @@ Keying compiled code on the function itself would compile again for every new la
 variable that it reads has changed.
 """
 
-import pickle
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -47,18 +46,6 @@ class Staged:
     def __repr__(self) -> str:
         return f"<program {self._key.digest}>"
 
-    def __reduce__(self) -> Any:
-        """A program cannot be stored, so its function is, and is traced again."""
-        import cloudpickle
-
-        stored = cloudpickle.dumps(self._recipe)
-        if _restage(stored)._key.digest != self._key.digest:
-            raise pickle.PicklingError(f"a variable that {self._recipe[0]} reads has changed since the fit; fit again")
-        return _restage, (stored,)
-
-    def __deepcopy__(self, memo: dict) -> "Staged":
-        return self
-
     def __call__(self, captured: Sequence[Array], *arguments: Any) -> Array:
         return jax.core.eval_jaxpr(self.jaxpr, *self.bind(captured, *arguments))[0]
 
@@ -83,12 +70,6 @@ _lifted = lru_cache(maxsize=128)(lift_numbers)
 def _apply_code(static: tuple[Callable, Code, Hashable], values: Array, constants: list, numbers: list) -> Array:
     apply, code, _ = static
     return apply(lambda argument: code(constants, numbers, argument)[0], values)
-
-
-def _restage(stored: bytes) -> Staged:
-    name, function, structure, types, is_wide = pickle.loads(stored)
-    with jax.enable_x64(is_wide):
-        return stage(name, function, *structure.unflatten(jax.ShapeDtypeStruct(*kind) for kind in types))[0]
 
 
 def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool = True) -> tuple[Staged, list[Array]]:

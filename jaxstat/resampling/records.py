@@ -69,9 +69,6 @@ class PendingCorrections:
         """The values, which need neither the data nor the user's statistic. They are what is stored."""
         return Corrections(self.acceleration, self.pivots, self.errors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Corrections, tuple(self.settled())
-
 
 class Doubt(IntEnum):
     """Why an entry's draws say nothing of its variance."""

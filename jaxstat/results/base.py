@@ -109,20 +109,6 @@ class WithData(Result):
         return data if self._place == TRACED else fetch(data)
 
 
-class Deferred:
-    """Further fits that only some members of a result need. They are made on demand, or when it is stored."""
-
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute = compute
-
-    @cached_property
-    def value(self) -> Any:
-        return self._compute()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"value": self.value}
-
-
 class Form(NamedTuple):
     """How a caller gets numbers back: in the kind of array that came in, and in the precision that was asked for."""
 

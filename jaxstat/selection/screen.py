@@ -136,9 +136,6 @@ class PendingEstimates:
         self.seal.check(self.candidates, "candidates")
         return WaldEstimates(*_findings(self.fit, self.candidates.X, "wald")[:2])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WaldEstimates, tuple(self.settled())
-
 
 @dataclass(frozen=True, eq=False)
 class Screening:

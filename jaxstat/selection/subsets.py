@@ -70,9 +70,6 @@ class Record:
     max_size: int
     max_seconds: float
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("candidates", "searcher")}
-
     @cached_property
     def candidates(self) -> Candidates:
         free = int((~self.space.keep).sum())

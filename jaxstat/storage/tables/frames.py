@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from jaxstat.data.coding import Coding, Scope, Witness
+from jaxstat.data.coding import Coding, Witness
 from jaxstat.data.columns import Column
 from jaxstat.data.formula import Term, Variable
 from jaxstat.data.frames import Frame
@@ -66,7 +66,7 @@ def _coding_for_file(coding: Coding, keeps_rows: bool) -> Fields:
 def _read_coding(context: dict[str, Any], **fields: Any) -> Coding:
     absent = {name: value for name, value in context.items() if isinstance(value, Absent)}
     context |= {name: AbsentValue(value.role, value.name, value.is_foreign) for name, value in absent.items()}
-    return put_together(_CODING, fields | {"context": Scope(context)})
+    return put_together(_CODING, fields | {"context": context})
 
 
 def _write_frame(frame: Frame) -> Fields:
