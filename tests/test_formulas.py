@@ -1,4 +1,3 @@
-import json
 import types
 
 import formulaic
@@ -12,8 +11,6 @@ from scipy import stats  # noqa: F401
 from support import close, same_fit
 
 import jaxstat as js
-from jaxstat.data.coding_state import coding_from_plain, coding_to_plain
-from jaxstat.data.frames import Frame
 
 N = 90
 GRADES = ["low", "mid", "high"]
@@ -448,18 +445,12 @@ def test_products_and_powers_expand_as_formulaics(d, terms):
         "C(day.dt.floor('400D').dt.date) + length(x)",
     ],
 )
-def test_a_coding_is_plain_data(d, terms):
-    def array_as_json(array):
-        assert array.dtype.kind in "biuf"
-        return {"array": array.tolist()}
-
-    coding = js.lm(f"y ~ {terms}", d)._static.labels.coding
-    state, scope = coding_to_plain(coding)
-    text = json.dumps(state, default=array_as_json, allow_nan=False)
-    state = json.loads(text, object_hook=lambda found: np.array(found["array"]) if "array" in found else found)
-    restored = coding_from_plain(state, scope)
-    assert set(scope) <= {"pd", "length"} and restored.names == coding.names
-    close(restored.design(Frame.open(d[:4])), coding.design(Frame.open(d))[:4])
+def test_a_stored_formula_predicts_without_its_rows(d, terms, tmp_path):
+    fit = js.lm(f"y ~ {terms}", d)
+    js.save(fit, tmp_path / "fit", data=False)
+    restored = js.load(tmp_path / "fit", functions={"length": length} if "length" in terms else None)
+    assert restored.names == fit.names
+    close(restored.predict(d[:4]), fit.fitted[:4])
 
 
 CODES = {"a": 1, "b": 5, "c": 2, np.nan: 1}

@@ -52,9 +52,10 @@ def _set_aside(values: Any) -> Unread:
 def _buffer(values: Any) -> np.ndarray | None:
     """The NumPy array that a column may share with its maker."""
     if isinstance(values, (np.ndarray, pd.Series)):
-        array = values.values if isinstance(values, pd.Series) else values
-        is_plain = isinstance(array, np.ndarray) and not array.dtype.hasobject and array.ndim == 1
-        return array if is_plain and not np.ma.isMaskedArray(array) else None
+        is_plain = isinstance(values.dtype, np.dtype) and not values.dtype.hasobject and values.ndim == 1
+        if not is_plain or np.ma.isMaskedArray(values):
+            return None
+        return values.values if isinstance(values, pd.Series) else values
     series = nw.from_native(values, series_only=True, pass_through=True) if hasattr(values, "to_numpy") else None
     is_plain = isinstance(series, nw.Series) and (series.dtype.is_integer() or series.dtype.is_float())
     return series.to_numpy() if series is not None and is_plain and not series.null_count() else None

@@ -12,11 +12,7 @@ from jaxstat.resampling.units import Units
 
 
 class Counts(NamedTuple):
-    """How the replicates' row frequencies are drawn, which is enough to draw any of them again.
-
-    A pickle from 0.3.1 has the pair `(sampler, used)` in its place. That is `Counts(kind, sampler.entropy, units,
-    used, False)`, with the result's `kind` and the `Units` whose method is `sampler.draw`.
-    """
+    """How the replicates' row frequencies are drawn, which is enough to draw any of them again."""
 
     kind: str
     """Either "pairs" or "bayesian"."""
@@ -34,10 +30,7 @@ class Counts(NamedTuple):
 
 
 class Corrections(NamedTuple):
-    """What BCa and studentized limits need of further fits. None where those limits are not to be had.
-
-    A pickle from 0.3.1 has the same numbers as `acceleration.value`, and as `pivots.value = (pivots, errors)`.
-    """
+    """What BCa and studentized limits need of further fits. None where those limits are not to be had."""
 
     acceleration: np.ndarray | None
     pivots: np.ndarray | None
@@ -93,8 +86,6 @@ class Draws:
 
 @dataclass(frozen=True, eq=False)
 class Resampling(Draws):
-    """A pickle from 0.3.1 takes the defaults."""
-
     corrections: Corrections | PendingCorrections
     method: str = "percentile"
     """Of the default limits."""

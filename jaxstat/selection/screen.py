@@ -110,7 +110,7 @@ def _findings(fit: Fit, columns: np.ndarray, test: str) -> tuple[np.ndarray, ...
 
 
 class WaldEstimates(NamedTuple):
-    """Of the larger models, which score tests do not fit. A pickle from 0.3.1 has the pair as `estimates.value`."""
+    """Of the larger models, which score tests do not fit."""
 
     coef: np.ndarray
     se: np.ndarray

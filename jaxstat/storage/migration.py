@@ -97,7 +97,7 @@ def _scope(values: bytes, modules: dict[str, str]) -> dict[str, Any]:
 def _coding(coding: Any) -> Any:
     if coding is None:
         return None
-    from jaxstat.data.coding_state import coding_from_pickled
+    from jaxstat.storage.old_codings import coding_from_pickled
 
     return coding_from_pickled(_old(coding, "data.coding.Coding"))
 
