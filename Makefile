@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := --quick-compile
 PARALLEL := -n auto --maxprocesses 8 --dist loadfile
 
 .PHONY: demo test lint docs bench sweep figures
@@ -8,7 +9,7 @@ demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
-	$(BIN)/python -m pytest --quick-compile $(PARALLEL)
+	$(BIN)/python -m pytest $(QUICK) $(PARALLEL)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

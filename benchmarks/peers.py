@@ -112,8 +112,8 @@ def _glmax_family(name: str) -> Any:
     return {"binomial": glmax.Binomial, "poisson": glmax.Poisson}[name]()
 
 
-def glmax(family: str, X: np.ndarray, Y: np.ndarray) -> Call:
-    """Compiled, under `vmap` for a batch, with its input already on the device."""
+def glmax(family: str, X: np.ndarray, Y: np.ndarray, block: int | None = None) -> Call:
+    """Compiled, under `vmap` for a batch or for each `block` of it, with its input already on the device."""
     import glmax
     import jax
 
@@ -121,12 +121,17 @@ def glmax(family: str, X: np.ndarray, Y: np.ndarray) -> Call:
         fit = glmax.fit(_glmax_family(family), Z, y)
         return fit.params.beta, glmax.infer(fit).se
 
-    compiled = jax.jit(one if Y.ndim == 1 else jax.vmap(one, (0 if X.ndim == 3 else None, 0)))
+    def in_blocks(Z: Any, Y: Any) -> tuple[Any, Any]:
+        if Z.ndim == 3:
+            return jax.lax.map(lambda member: one(*member), (Z, Y), batch_size=block)
+        return jax.lax.map(lambda y: one(Z, y), Y, batch_size=block)
+
+    compiled = jax.jit(one if Y.ndim == 1 else in_blocks if block else jax.vmap(one, (0 if X.ndim == 3 else None, 0)))
     data = jax.device_put((with_ones(X), Y.astype(float)))
     return lambda: jax.device_get(compiled(*data))
 
 
-def glmax_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
+def glmax_bootstrap(X: np.ndarray, y: np.ndarray, reps: int, block: int = 10) -> Call:
     import glmax
     import jax
 
@@ -137,7 +142,7 @@ def glmax_bootstrap(X: np.ndarray, y: np.ndarray, reps: int) -> Call:
         rows = jax.random.randint(key, y.shape, 0, len(y))
         return glmax.fit(family, Z[rows], y[rows], init=start).params.beta
 
-    compiled = jax.jit(lambda key: jax.lax.map(one, jax.random.split(key, reps), batch_size=10))
+    compiled = jax.jit(lambda key: jax.lax.map(one, jax.random.split(key, reps), batch_size=block))
     return lambda: (np.asarray(compiled(jax.random.key(0))),)
 
 

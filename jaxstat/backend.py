@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ from jax import lax
 
 from jaxstat.code_cache import CodeCache, is_forked, refuse_if_forked
 
-Array: TypeAlias = Any
-T = TypeVar("T")
+type Array = Any
 
 # Row functions are compiled for these lengths alone, so that new data compile nothing.
 _ROW_CHUNKS = (1024, 4096, 16384, 65536)
@@ -76,7 +75,7 @@ def fetch(values: Any) -> Any:
     return values if is_flat else jax.tree.map(whole, values)
 
 
-def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+def while_loop[T](proceed: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     if namespace(*jax.tree.leaves(state)) is jnp:
         return lax.while_loop(proceed, body, state)
     while proceed(state):
@@ -84,7 +83,7 @@ def while_loop(proceed: Callable[[T], Array], body: Callable[[T], T], state: T) 
     return state
 
 
-def for_loop(count: int, body: Callable[[Array, T], T], state: T) -> T:
+def for_loop[T](count: int, body: Callable[[Array, T], T], state: T) -> T:
     if namespace(*jax.tree.leaves(state)) is jnp:
         return lax.fori_loop(0, count, body, state)
     for index in range(count):
@@ -92,7 +91,7 @@ def for_loop(count: int, body: Callable[[Array, T], T], state: T) -> T:
     return state
 
 
-def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def branch[T](condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if isinstance(condition, jax.Array):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
@@ -106,17 +105,17 @@ def assign(array: Array, index: Any, values: Array) -> Array:
     return array.at[index].set(values)
 
 
-def take(batch: T, index: Array) -> T:
+def take[T](batch: T, index: Array) -> T:
     """Some members of a pytree whose leaves lead with the member axis."""
     return jax.tree.map(lambda field: field[index], batch)
 
 
-def join(batches: Sequence[T], axis: int = 0) -> T:
+def join[T](batches: Sequence[T], axis: int = 0) -> T:
     xp = namespace(*jax.tree.leaves(batches[0]))
     return batches[0] if len(batches) == 1 else jax.tree.map(lambda *fields: xp.concatenate(fields, axis), *batches)
 
 
-def choose(mask: Array, if_true: T, if_false: T) -> T:
+def choose[T](mask: Array, if_true: T, if_false: T) -> T:
     """Pick whole members from two pytrees whose leaves lead with the member axis."""
     xp = namespace(mask)
     if xp is np and mask.shape == (1,):
@@ -126,7 +125,7 @@ def choose(mask: Array, if_true: T, if_false: T) -> T:
     )
 
 
-def update_members(mask: Array, update: Callable[..., T], state: T, *constants: Any) -> T:
+def update_members[T](mask: Array, update: Callable[..., T], state: T, *constants: Any) -> T:
     """`update(state, *constants)` for the members in `mask`; the others keep their state.
 
     Every leaf leads with the member axis, or with one of length 1. On the host the others cost nothing.
@@ -149,7 +148,7 @@ def host_device() -> Any:
 
 
 def is_64_bit() -> bool:
-    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    return jax.config.jax_enable_x64
 
 
 def allowing(dtype: Any) -> AbstractContextManager:
@@ -216,7 +215,7 @@ def _calls_like(key: Hashable) -> Iterator[int]:
     return itertools.count(1)
 
 
-def call_jitted(function: Callable[..., T], static: Hashable, *arrays: Any) -> T:
+def call_jitted[T](function: Callable[..., T], static: Hashable, *arrays: Any) -> T:
     """`function(static, *arrays)` under `jax.jit`, for arrays that may be traced or lie on any device.
 
     One jitted function would keep its code for every shape that it has seen, so each shape has its own.

@@ -9,18 +9,16 @@ from functools import lru_cache, partial
 from pathlib import Path
 from pickle import PicklingError
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T")
 
 _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "jaxstat"})
 _WRAPPED_KINDS = (FunctionType, jax.custom_jvp, jax.custom_vjp)
 _MODULE_FIELDS = ("__builtins__", "__name__", "__package__", "__file__")
 
 
-def snapshot(value: T) -> T:
+def snapshot[T](value: T) -> T:
     """A deep copy of a value, or of a function with the globals, closure and defaults that it reads.
 
     Modules, classes, installed functions and what cannot be copied (a lock, an open file) stay shared. A change to

@@ -1,5 +1,3 @@
-import os
-
 import jax
 import matplotlib.pyplot as plt
 import pytest
@@ -14,11 +12,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick-compile", action="store_true", help="compile sooner, to code that rounds unlike the users' own"
     )
-
-
-def pytest_configure(config):
-    if config.getoption("--quick-compile") and jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)

@@ -130,7 +130,9 @@ def _is_unordered(values: Any) -> bool:
 
 def select(conditions: list, choices: list, default: Any = 0) -> Any:
     """`np.select`, but missing where the choice rests on a condition that is."""
-    undecided, unknown, certain = np.True_, np.False_, []
+    undecided: Any = np.True_
+    unknown: Any = np.False_
+    certain = []
     for condition in conditions:
         holds, missing = _decided(condition)
         unknown = unknown | (undecided & missing)

@@ -314,7 +314,7 @@ class Evaluation:
         return blanked(result, missing)
 
 
-def undefined_error(name: str, row: int) -> DataError:
+def undefined_error(name: str, row: int | np.integer) -> DataError:
     return DataError(
         f"'{name}' is undefined in row {row} (the logarithm or root of a negative number, 0 / 0, or a value outside "
         "a spline's bounds?). Mend or drop such rows"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,12 @@ from jaxstat.engine.digests import block_length, digests
 from jaxstat.engine.problem import ROW_FIELDS, Problem
 from jaxstat.errors import DataError
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 COPY_MAX_BYTES = 1 << 24
 
 _verified: ContextVar[set["Watched"] | None] = ContextVar("verified", default=None)
 
 
-def hashing_once(call: Callable[P, T]) -> Callable[P, T]:
+def hashing_once[**P, T](call: Callable[P, T]) -> Callable[P, T]:
     """For a public call: the caller cannot write to an array while it runs, so each is hashed once at most."""
 
     @wraps(call)

@@ -34,7 +34,7 @@ class Unread(NamedTuple):
 def set_aside(native: Any, keys: dict[str, Any]) -> tuple[Any, dict[str, Unread]]:
     """The frame, as one that later changes to its layout do not reach; and its columns with these names and keys."""
     if isinstance(native, pd.DataFrame):
-        native, copies_on_write = native.copy(deep=False), int(pd.__version__.partition(".")[0]) >= 3
+        native, copies_on_write = native.copy(deep=False), True
     elif isinstance(frame := nw.from_native(native, pass_through=True), nw.DataFrame):
         native, copies_on_write = frame.clone().to_native(), True
     else:

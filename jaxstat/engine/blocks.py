@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,6 @@ from jax import lax
 
 from jaxstat.backend import Array
 from jaxstat.engine.memory import core_count, floor_power
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 PROGRESS_DELAY = 2.0
 """Seconds of work before a progress bar appears."""
@@ -46,7 +43,7 @@ def padded_length(length: int, steps: int) -> int:
     return -(-length // unit) * unit
 
 
-def run_blocks(
+def run_blocks[T, R](
     work: Callable[[T], R], blocks: Sequence[T], label: str, *, parallel: bool = True, threads: int | None = None
 ) -> list[R]:
     """`[work(block) for block in blocks]`. A run inside another's worker thread is serial and silent."""
@@ -59,11 +56,11 @@ def run_blocks(
         return _in_threads(work, blocks, label, min(threads or core_count() + 1, len(blocks)))
 
 
-def add(first: T, second: T) -> T:
+def add[T](first: T, second: T) -> T:
     return jax.tree.map(operator.add, first, second)
 
 
-def sum_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, merge: Callable[[R, R], R] = add) -> R:
+def sum_blocks[T, R](work: Callable[[T], R], blocks: Sequence[T], label: str, merge: Callable[[R, R], R] = add) -> R:
     """The total of `work` over the blocks, of which few are held at once."""
     if len(blocks) == 1:
         return work(blocks[0])
@@ -71,7 +68,7 @@ def sum_blocks(work: Callable[[T], R], blocks: Sequence[T], label: str, merge: C
     return reduce(merge, run_blocks(lambda run: reduce(merge, map(work, blocks[run])), runs, label))
 
 
-def sum_tiles(part: Callable[[Callable[..., Array], Array], R], n: int, length: int) -> R:
+def sum_tiles[R](part: Callable[[Callable[..., Array], Array], R], n: int, length: int) -> R:
     """Traced: the total of `part(cut, fresh)` over tiles of `n` rows. `cut(array, axis)` takes a tile's rows.
 
     The last tile overlaps the one before it, and `fresh` is false in the rows that they share.
@@ -88,7 +85,7 @@ def sum_tiles(part: Callable[[Callable[..., Array], Array], R], n: int, length: 
     return lax.scan(lambda total, index: (add(total, of_tile(index)), None), zeros, jnp.arange(-(-n // length)))[0]
 
 
-def _in_threads(work: Callable[[T], R], blocks: Sequence[T], label: str, count: int) -> list[R]:
+def _in_threads[T, R](work: Callable[[T], R], blocks: Sequence[T], label: str, count: int) -> list[R]:
     # Not `ThreadPoolExecutor`: Ctrl-C can catch the main thread holding one of its locks, and then it never stops.
     waiting, results = enumerate(blocks), {}
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -167,7 +164,7 @@ def _blas_libraries(with_scipy: bool) -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def with_progress(results: Iterable[R], total: int | None, label: str, unit: str = "block") -> Iterator[R]:
+def with_progress[R](results: Iterable[R], total: int | None, label: str, unit: str = "block") -> Iterator[R]:
     began = time.monotonic()
     remaining = iter(results)
     for done, result in enumerate(remaining, 1):

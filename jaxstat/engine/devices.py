@@ -26,7 +26,7 @@ _dispatching = threading.Lock()
 
 def devices(dtype: Any = None) -> tuple[Any, ...]:
     """Those that work is spread over. A TPU leaves double precision to its host."""
-    found, default = _chosen.get(), jax.config.jax_default_device  # type: ignore[attr-defined]
+    found, default = _chosen.get(), jax.config.jax_default_device
     if found is None and default is not None:
         found = tuple(jax.local_devices(backend=default)) if isinstance(default, str) else (default,)
     if found is None or (in_worker() and _is_global(found)):

@@ -15,7 +15,7 @@ from jaxstat.engine.memory import block_elements
 
 def is_distributed() -> bool:
     """A call inside `jax.default_device` is its own process's alone."""
-    return jax.distributed.is_initialized() and jax.process_count() > 1 and jax.config.jax_default_device is None  # type: ignore[attr-defined]
+    return jax.distributed.is_initialized() and jax.process_count() > 1 and jax.config.jax_default_device is None
 
 
 def across_hosts(*job: Any) -> AbstractContextManager:

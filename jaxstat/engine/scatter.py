@@ -86,7 +86,7 @@ def _of_one(X: np.ndarray, codes: Array, classes: int, pooled: bool, dtype: np.d
     ]
     ones, count = np.ones(min(length, n), dtype), np.diff(bounds).astype(dtype)
 
-    def read(start: int, stop: int, step: int = 1) -> np.ndarray:
+    def read(start: Any, stop: Any, step: int = 1) -> np.ndarray:
         if order is None:
             return X[start:stop:step]
         return X.take(order[start:stop:step], 0) if X.flags.c_contiguous else X[order[start:stop:step]]

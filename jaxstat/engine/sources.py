@@ -1,7 +1,7 @@
 """Where the rows of a fit live. A source sums any function of `(design, rows)` over them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxstat.engine.devices import kernel_elements
 from jaxstat.engine.memory import block_elements, core_count
 from jaxstat.engine.problem import Rows
 from jaxstat.engine.products import is_unit
-
-T = TypeVar("T")
 
 
 class Source(Protocol):
@@ -38,10 +36,10 @@ class Source(Protocol):
     def without_columns(self) -> "Source":
         """For totals that do not read the design."""
 
-    def total(self, function: Callable[[Design, Rows], T]) -> T: ...
+    def total[T](self, function: Callable[[Design, Rows], T]) -> T: ...
 
 
-def alone(values: T) -> T:
+def alone[T](values: T) -> T:
     return values
 
 
@@ -59,14 +57,14 @@ class InMemory(NamedTuple):
     def without_columns(self) -> Source:
         return self
 
-    def total(self, function: Callable[[Design, Rows], T]) -> T:
+    def total[T](self, function: Callable[[Design, Rows], T]) -> T:
         return function(self.design, self.rows)
 
 
 class Tiled(InMemory):
     """For a traced design that members share: long rows go a tile at a time, which stays in the cache."""
 
-    def total(self, function: Callable[[Design, Rows], T]) -> T:
+    def total[T](self, function: Callable[[Design, Rows], T]) -> T:
         n = self.rows.weight.shape[-1]
         if n <= tiled_from() or namespace(self.rows.weight) is np:
             return function(self.design, self.rows)
@@ -102,7 +100,7 @@ class Streamed(NamedTuple):
     rough: bool = False
     """As for a `RowBlock`."""
 
-    def total(self, function: Callable[[Any, Rows], T], merge: Callable[[T, T], T] = add) -> T:
+    def total[T](self, function: Callable[[Any, Rows], T], merge: Callable[[T, T], T] = add) -> T:
         n, q = self.X.shape
         if isinstance(self.X, np.ndarray):
             length = max(block_elements() // (1 if q <= 8 else 4 if q <= 64 else 16), 256)

@@ -78,7 +78,7 @@ def stage(name: str, function: Callable[..., Any], *arguments: Any, scalar: bool
     leaves, structure = jax.tree.flatten(arguments)
     kinds = tuple((a.shape, a.dtype) for a in leaves)
     recipe, content = (name, function, structure, kinds, is_64_bit()), content_key(function)
-    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    precision = jax.config.jax_default_matmul_precision
     known = [] if content is None else _earlier_trace(content, scalar, precision, *recipe[2:])
     if known:
         return Staged(known[0], [], recipe), []

@@ -40,7 +40,7 @@ def f_critical(tail: Array, df1: Array, df2: Array) -> Array:
     return 1 / special(np).fdtri(df2, df1, tail)
 
 
-def _as_floats(*values: Array) -> list[Array]:
+def _as_floats(*values: Array) -> tuple[Array, ...]:
     dtype = jnp.result_type(float, *values)
     return jnp.broadcast_arrays(*(jnp.asarray(value, dtype) for value in values))
 

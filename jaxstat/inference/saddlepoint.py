@@ -137,7 +137,7 @@ class Scores(NamedTuple):
 
     def cumulants(self, responses: Responses, t: np.ndarray) -> np.ndarray:
         """`K`, `K'` and `K''`."""
-        terms = self.series * np.vander(t, _POWERS[-1] + 1, increasing=True)[:, 2:]
+        terms = self.series * np.vander(t, len(_POWERS) + 2, increasing=True)[:, 2:]
         values = np.stack([terms.sum(1), terms @ _POWERS / t, terms @ (_POWERS * (_POWERS - 1)) / t**2])
         if len(self.rows):
             large = _evaluate(responses.cumulant, np.repeat(t, self.n_large) * self.factors, responses.mean[self.rows])

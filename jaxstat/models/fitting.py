@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +24,10 @@ from jaxstat.results.fit import Fit
 from jaxstat.results.members import Model, Origin
 from jaxstat.results.tables import status_counts
 
-F = TypeVar("F", bound=Fit)
 
-
-def fit_model(result_type: type[F], settings: Settings, inputs: Inputs, sandwich: str | None, **members: Any) -> F:
+def fit_model[F: Fit](
+    result_type: type[F], settings: Settings, inputs: Inputs, sandwich: str | None, **members: Any
+) -> F:
     """`members` may hold the fields `start`, `ridge` and `parameters`."""
     problem, labels, groups = inputs.problem, inputs.labels, inputs.groups
     if members:

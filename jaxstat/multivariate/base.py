@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -17,8 +17,6 @@ from jaxstat.engine.withhold import withhold
 from jaxstat.errors import DataError, FitWarning, Status
 from jaxstat.results.base import HOST, Form, WithData, computed, derived
 from jaxstat.results.tables import Summary, status_counts
-
-A = TypeVar("A", bound="Analysis")
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +121,7 @@ class AnalysisWithRows(Analysis):
         return type(self)(static, (estimates, fields), self._single)
 
 
-def concluded(result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:
+def concluded[A: "Analysis"](result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:
     """`explain` raises the cause for one result that is invalid."""
     status = result._arrays[0].status
     if is_traced(status):

@@ -1,7 +1,7 @@
 """`lda` and `qda`."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from jaxstat.models.regression import callers_scope
 from jaxstat.multivariate.base import concluded, keep
 from jaxstat.multivariate.normal import LDA, QDA, Classes, Discriminant, Setup
 from jaxstat.multivariate.rules import check_order, read_costs, read_priors
-
-D = TypeVar("D", bound=Discriminant)
 
 
 def lda(
@@ -60,7 +58,7 @@ def qda(
     return _analyse(QDA, (design, source, data, classes, callers_scope(design)), priors, costs, dtype)
 
 
-def _analyse(kind: type[D], source: tuple[Any, ...], priors: Any, costs: Any, dtype: Any) -> D:
+def _analyse[D: Discriminant](kind: type[D], source: tuple[Any, ...], priors: Any, costs: Any, dtype: Any) -> D:
     labelled = read_labelled(*source)
     check_order(source[3], labelled.classes, priors, costs)
     dtype, form = read_precision(dtype, *source[:2], priors, costs)
@@ -70,7 +68,7 @@ def _analyse(kind: type[D], source: tuple[Any, ...], priors: Any, costs: Any, dt
 
 
 @host_arithmetic()
-def _fit(kind: type[D], labelled: Labelled, priors: Any, costs: Any, dtype: np.dtype) -> D:
+def _fit[D: Discriminant](kind: type[D], labelled: Labelled, priors: Any, costs: Any, dtype: np.dtype) -> D:
     X, codes, variables, labels, response = labelled
     xp, g, p = jnp if is_traced(X, codes) else np, len(labels), X.shape[-1]
     check_width(p)
@@ -117,9 +115,9 @@ def _explain(fit: Discriminant) -> None:
     for k in np.flatnonzero(classes.counts == 0)[:1]:
         raise DataError(f"class {labels[k]!r} has no complete rows")
     pooled = isinstance(fit, LDA)
-    for k, cov in enumerate(classes.cov):
-        title = "the pooled covariance" if pooled else f"the covariance of class {labels[k]!r}"
-        rows, least = (fit.nobs, p + len(labels)) if pooled else (fit.counts[k], p + 1)
+    for label, count, cov in zip(labels, fit.counts, classes.cov, strict=False):
+        title = "the pooled covariance" if pooled else f"the covariance of class {label!r}"
+        rows, least = (fit.nobs, p + len(labels)) if pooled else (count, p + 1)
         if rows < least:
             raise DataError(f"{title} is singular: it has {rows} rows, and {p} variables need {least}")
         constant = is_constant(cov.diagonal(), abs(classes.means).max(0) if pooled else classes.means[k])

@@ -151,9 +151,9 @@ def dendrogram(tree: Any, k: int | None = None, *, ax: Any = None) -> Any:
         raise DataError(f"k must be a whole number from 1 to the {n} rows; got {k!r}")
     for i in range(n - (k or 1) - 1, -1, -1):
         top[merges[i, :2].astype(int)] = top[n + i]
-    shade = {root: f"C{i % 10}" for i, root in enumerate(np.unique(top[:n]))}
+    shade = {int(root): f"C{i % 10}" for i, root in enumerate(np.unique(top[:n]))}
     layout = hierarchy.dendrogram(
-        merges, _MOST_LEAVES, "lastp", no_plot=True, link_color_func=lambda node: shade.get(top[node], FAINT)
+        merges, _MOST_LEAVES, "lastp", no_plot=True, link_color_func=lambda node: shade.get(int(top[node]), FAINT)
     )
     for x, y, colour in zip(layout["icoord"], layout["dcoord"], layout["color_list"], strict=True):
         ax.plot(x, y, color=colour, linewidth=1.2)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, wraps
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from jaxstat.data.kept import hashing_once
 from jaxstat.engine.devices import using
 from jaxstat.inference.estimate import Test
 from jaxstat.results.tables import Summary
-
-T = TypeVar("T")
 
 HOST, DEVICE, TRACED = range(3)
 
@@ -105,7 +103,7 @@ class WithData(Result):
     def _mapped(self, move: Callable[[Any], Any]) -> Self:
         return type(self)(self._static, (jax.tree.map(move, self._arrays[0]), *self._arrays[1:]), self._single)
 
-    def _at_hand(self, data: T) -> T:
+    def _at_hand[T](self, data: T) -> T:
         return data if self._place == TRACED else fetch(data)
 
 
@@ -126,7 +124,7 @@ class Form(NamedTuple):
     def working(self) -> AbstractContextManager:
         return nullcontext() if self.device is None else using([self.device])
 
-    def deliver(self, values: T) -> T:
+    def deliver[T](self, values: T) -> T:
         if not (self.on_device or self.single):
             return values
         return jax.tree.map(self._deliver_one, values, is_leaf=lambda node: isinstance(node, Result))
@@ -149,7 +147,7 @@ class Form(NamedTuple):
             return jax.device_put(value, self.device) if self.on_device and is_numbers else value
 
 
-class derived(Generic[T]):
+class derived[T]:
     """A property that is computed once, in NumPy, unless the result is traced. It answers in the result's own kind."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -181,7 +179,7 @@ def _read_only(value: Any) -> Any:
     return value
 
 
-def computed(method: Callable[..., T]) -> Callable[..., T]:
+def computed[T](method: Callable[..., T]) -> Callable[..., T]:
     """`derived`, for a method with arguments."""
 
     @hashing_once

@@ -73,7 +73,8 @@ class Adjustment:
     """From candidates to their scores' factors, with the model's own columns taken out."""
 
     def __init__(self, null: NullModel, dtype: type) -> None:
-        self.null, self.dtype, self.is_single = null, np.dtype(dtype), dtype == np.float32
+        self.null, self.is_single = null, dtype == np.float32
+        self.dtype: np.dtype = np.dtype(dtype)
         fields = (null.basis, (null.basis * null.weight).T, null.residual, null.variance)
         self.basis, self.projection, self.residual, self.variance = (a.astype(self.dtype, "C") for a in fields)
 

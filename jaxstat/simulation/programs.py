@@ -103,7 +103,7 @@ def trace_setting(
             "NumPy, which would run once only"
         )
     held = zip(traced.consts, traced.jaxpr.constvars, strict=True)
-    constants = [a if isinstance(a, jax.Array) else np.asarray(a, var.aval.dtype) for a, var in held]
+    constants = [a if isinstance(a, jax.Array) else np.asarray(a, var.aval.dtype) for a, var in held]  # type: ignore[attr-defined]
     code, values = lift_numbers(traced.jaxpr)
     return Program(code, jax.tree.structure(shape), constants, values, tuple(namings))
 
