@@ -1,6 +1,6 @@
 """Means, and sums of squares and products about them. Rows are centred first, so a large mean costs no digits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
