@@ -150,7 +150,7 @@ def sklearn(family: str, X: np.ndarray, y: np.ndarray) -> Call:
     from sklearn.linear_model import LinearRegression, LogisticRegression
 
     model = (
-        LinearRegression() if family == "gaussian" else LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+        LinearRegression() if family == "gaussian" else LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
     )
     return lambda: (np.append(model.fit(X, y).intercept_, model.coef_), None)
 
@@ -232,7 +232,7 @@ def sklearn_folds(family: str, X: np.ndarray, y: np.ndarray, folds: np.ndarray) 
     def call() -> float:
         if family == "gaussian":
             return np.mean((y - cross_val_predict(LinearRegression(), X, y, cv=PredefinedSplit(folds))) ** 2)
-        model = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+        model = LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
         eta = cross_val_predict(model, X, y, cv=PredefinedSplit(folds), method="decision_function")
         return 2 * np.mean(np.logaddexp(0, eta) - y * eta)
 

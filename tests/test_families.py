@@ -151,7 +151,7 @@ def test_theta_is_the_maximum_or_infinite(n):
 def test_ridge_agrees_with_scikit_learn():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 40)) * np.logspace(-2, 2, 40) + 5, rng.integers(0, 2, 30)
-    peer = LogisticRegression(C=1 / 3, solver="newton-cholesky", tol=1e-13).fit(X, y)
+    peer = LogisticRegression(alpha=3, solver="newton-cholesky", tol=1e-13).fit(X, y)
     batch = js.glm(X, y, family="binomial", ridge=[0.5, 3])
     for fit in (js.glm(X, y, family="binomial", ridge=3), batch[1]):
         close(fit.coef, np.append(peer.intercept_, peer.coef_), 1e-6, 1e-9)

@@ -113,7 +113,7 @@ def negative_binomial(d):
 
 @case(*ARRAYS)
 def ridge(d):
-    y, model = d.response("binomial"), linear_model.LogisticRegression(C=0.2, solver="newton-cholesky", tol=1e-8)
+    y, model = d.response("binomial"), linear_model.LogisticRegression(alpha=5, solver="newton-cholesky", tol=1e-8)
     return beside(partial(glm, "binomial", d.X, y, ridge=5), sklearn=partial(coefficients, model, d.X, y))
 
 
@@ -263,13 +263,13 @@ def region(d):
 @case(*ARRAYS)
 def sklearn_logistic(d):
     y, ours = d.response("binomial"), LogisticRegression()
-    other = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    other = linear_model.LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
     return beside(lambda: ours.fit(d.X, y).predict_proba(d.X), sklearn=lambda: other.fit(d.X, y).predict_proba(d.X))
 
 
 @case(*ARRAYS)
 def classifier(d):
-    y, model = d.response("binomial"), linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-8)
+    y, model = d.response("binomial"), linear_model.LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-8)
     return beside(
         lambda: js.classifier(js.glm(d.X, y, family="binomial")).confusion(),
         sklearn=lambda: confusion_matrix(y, model.fit(d.X, y).predict(d.X)),

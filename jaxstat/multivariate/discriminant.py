@@ -115,12 +115,12 @@ def _explain(fit: Discriminant) -> None:
     for k in np.flatnonzero(classes.counts == 0)[:1]:
         raise DataError(f"class {labels[k]!r} has no complete rows")
     pooled = isinstance(fit, LDA)
-    for label, count, cov in zip(labels, fit.counts, classes.cov, strict=False):
+    for label, count, means, cov in zip(labels, fit.counts, classes.means, classes.cov, strict=False):
         title = "the pooled covariance" if pooled else f"the covariance of class {label!r}"
         rows, least = (fit.nobs, p + len(labels)) if pooled else (count, p + 1)
         if rows < least:
             raise DataError(f"{title} is singular: it has {rows} rows, and {p} variables need {least}")
-        constant = is_constant(cov.diagonal(), abs(classes.means).max(0) if pooled else classes.means[k])
+        constant = is_constant(cov.diagonal(), abs(classes.means).max(0) if pooled else means)
         for j in range(p) if constant.any() or balanced_root(cov)[2] else ():
             if constant[j] or balanced_root(cov[: j + 1, : j + 1])[2]:
                 cause = "constant" if constant[j] else "collinear with the columns before it"
