@@ -14,7 +14,7 @@ import benchmarks.simulation  # noqa: F401
 from benchmarks.harness import duration, measure
 from benchmarks.workloads import WORKLOADS
 
-ROW = "{:<20} {:>10} {:>10} {:>9}  {:<13} {:>10} {:>7} {:>6} {:>5}  {}"
+ROW = "{:<20} {:>10} {:>10} {:>9}  {:<13} {:>10} {:>7} {:>6} {:>5} {:>12}  {}"
 
 
 def main() -> int:
@@ -34,9 +34,8 @@ def main() -> int:
         print(json.dumps(measure(build(np.random.default_rng(args.seed), lambda n: max(round(n * args.scale), 3)))))
         return 0
 
-    print(
-        ROW.format("workload", "first call", "warm", "peak MiB", "fastest peer", "warm", "ratio", "floor", "goal", "")
-    )
+    titles = ("first call", "warm", "peak MiB", "fastest peer", "warm", "ratio", "floor", "goal", "first ratio")
+    print(ROW.format("workload", *titles, ""))
     failed = False
     for name in args.names or WORKLOADS:
         command = [sys.executable, "-m", "benchmarks", name, "--child", f"--seed={args.seed}", f"--scale={args.scale}"]
@@ -47,13 +46,15 @@ def main() -> int:
             continue
         result, entry = json.loads(child.stdout.splitlines()[-1]), WORKLOADS[name]
         notes = [f"{peer} not found" for peer in result["absent"]]
-        comparison = ["-"] * 3
+        comparison, first_ratio = ["-"] * 3, "-"
         if result["peers"]:
             peer, seconds = min(result["peers"].items(), key=lambda item: item[1])
             comparison = [peer, duration(seconds), f"{seconds / result['warm']:.2f}x"]
+            first_ratio = f"{min(result['peers_first'].values()) / result['first']:.2f}x"
             notes += ["BELOW THE FLOOR"] * (seconds / result["warm"] < (entry.floor or 0))
         ours = [duration(result["first"]), duration(result["warm"]), f"{result['memory']:.0f}"]
-        print(ROW.format(name, *ours, *comparison, entry.floor or "", entry.goal or "", "; ".join(notes)), flush=True)
+        targets = entry.floor or "", entry.goal or ""
+        print(ROW.format(name, *ours, *comparison, *targets, first_ratio, "; ".join(notes)), flush=True)
     return int(failed)
 
 

@@ -77,14 +77,15 @@ def measure(workload: Workload, budget: float = 1.5) -> dict[str, Any]:
     for _ in range(workload.earlier_calls):
         workload.ours()
     result: dict[str, Any] = {"first": first, "memory": memory, "warm": warm_seconds(workload.ours, budget)}
-    result.update(peers={}, absent=[])
+    result.update(peers={}, peers_first={}, absent=[])
     for name, prepare in workload.peers.items():
         try:
             call = prepare()
         except ImportError:
             result["absent"].append(name)
             continue
-        theirs = call()
+        theirs, seconds, _ = first_call(call)
+        result["peers_first"][name] = theirs.seconds if isinstance(theirs, Timed) else seconds
         workload.check(answer, theirs.answer if isinstance(theirs, Timed) else theirs)
         if isinstance(theirs, Timed):
             result["peers"][name] = min(theirs.seconds, call().seconds) if theirs.seconds < 5 else theirs.seconds

@@ -1,6 +1,7 @@
 """The workloads of median regression, diagnostics and several responses."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -43,8 +44,8 @@ def lad_pfn(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
 
 @workload()
 def lad_small(rng: np.random.Generator, size: Callable[[int], int]) -> Workload:
-    """100 median regressions of 500 x 5, one at a time"""
-    return _lad(rng, size(500), size(5), "br", 100)
+    """100 median regressions of 500 x 5, one at a time, after 400"""
+    return replace(_lad(rng, size(500), size(5), "br", 100), earlier_calls=3)
 
 
 @workload(2)

@@ -1,9 +1,5 @@
-"""Triangular factorisations, for every member of a block at once.
+"""Triangular factorisations, for every member of a block at once."""
 
-Nothing here calls a batched LAPACK kernel inside XLA: on JAX 0.10 two of them at once can deadlock a two-core machine.
-"""
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,7 +17,7 @@ def inverse_root(matrix: Array) -> Array:
         return _by_elimination(matrix)
     if isinstance(matrix, np.ndarray):
         return _by_numpy(matrix[0])[None] if len(matrix) == 1 else np.stack([_by_numpy(member) for member in matrix])
-    return lax.map(_by_lapack, matrix)
+    return _by_lapack(matrix)
 
 
 def _by_elimination(matrix: Array) -> Array:
@@ -67,7 +63,8 @@ def invert_upper(upper: np.ndarray) -> np.ndarray:
 
 def _by_lapack(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True).T
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).mT
 
 
 def is_false(flag: Array) -> bool:
@@ -133,7 +130,7 @@ def stacked_triangle(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def qr_triangle(columns: Array) -> Array:
     """The R factor of each member's design, given as `(B, p, n)`."""
     if not isinstance(columns, np.ndarray):
-        return lax.map(lambda member: jnp.linalg.qr(member.T, mode="r"), columns)
+        return jnp.linalg.qr(columns.mT, mode="r")
     _, p, n = columns.shape
     pieces = run_blocks(
         lambda rows: np.linalg.qr(columns[:, :, rows].mT, mode="r"), spans(n, max(2048, 8 * p)), "factorising"
