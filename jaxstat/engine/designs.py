@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -19,6 +20,9 @@ NEAR_ORIGIN = 3.0
 
 WIDE_FROM = 64
 """From this many columns, a CPU's time goes on the information, which BLAS forms in half the time that XLA does."""
+
+_NARROW_TO = 12
+"""Up to this many columns, XLA's matrix product spends longer on packing its operands than on multiplying them."""
 
 
 def tiled_from() -> int:
@@ -55,11 +59,29 @@ class Stacked(NamedTuple):
     def information(self, curvature: Array) -> Array:
         if namespace(self.columns, curvature) is np or is_long(curvature) or self.columns.shape[-2] >= 2 * WIDE_FROM:
             return weighted_products(self.columns, curvature)
-        return lax.dot_general(self.columns * curvature[:, None], self.columns, (((2,), (2,)), ((0,), (0,))))
+        # Without the barrier XLA works out the curvature again for each column.
+        weighted = self.columns * lax.optimization_barrier(curvature)[:, None]
+        if self.columns.shape[-2] > _NARROW_TO:
+            return _all_at_once(weighted, self.columns)
+        return lax.platform_dependent(weighted, self.columns, cpu=_column_by_column, default=_all_at_once)
 
     def whitened(self, root: Array) -> Array:
         """`root' X'`: from `(B, p, p)` to `(B, p, n)`."""
         return root.mT @ self.columns
+
+
+def _all_at_once(weighted: Array, columns: Array) -> Array:
+    return lax.dot_general(weighted, columns, (((2,), (2,)), ((0,), (0,))))
+
+
+def _column_by_column(weighted: Array, columns: Array) -> Array:
+    """A CPU's products keep every digit, and are vectorised only if their precision is left unpinned."""
+
+    def of_column(j: Array) -> Array:
+        column = lax.dynamic_index_in_dim(weighted, j, 1, keepdims=False)
+        return jnp.matmul(columns, column[..., None], precision="default")[..., 0]
+
+    return lax.map(of_column, np.arange(columns.shape[-2])).swapaxes(0, 1)
 
 
 class Shared(NamedTuple):

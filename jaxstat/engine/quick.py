@@ -128,7 +128,9 @@ def fit_stacked(settings: Settings, problem: Problem, count: int, rough: bool = 
     )
     used = rows.weight > 0
     centred, shift = centre(columns, used, settings.intercept)
-    squares = row_totals(centred * centred)
+    # XLA would centre the columns again for each use.
+    centred = centred if xp is np else jax.lax.optimization_barrier(centred)
+    squares = thin_product(centred[..., None, :], centred[..., None])[..., 0, 0]
     size = squares[:, :1] if settings.intercept else used.sum(-1, keepdims=True).astype(shift.dtype)
     scale = column_scale(squares / size, shift)
     start = None if problem.start is None else recentre(xp.broadcast_to(problem.start, shift.shape), shift)
