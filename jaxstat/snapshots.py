@@ -27,6 +27,11 @@ def snapshot[T](value: T) -> T:
     return _copy(value, {})
 
 
+def imported(value: Any) -> Any:
+    """A name that `lazy import` bound holds only a placeholder, until some code reads it as a variable."""
+    return value.resolve() if type(value).__name__ == "lazy_import" else value
+
+
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
     kind = type(value)
     if id(value) in copies:
@@ -99,7 +104,7 @@ def _copy_function(function: FunctionType, copies: dict[int, Any]) -> FunctionTy
     twin.__dict__.update(_copy(function.__dict__, copies))
     for name in global_names(function.__code__):
         if name in function.__globals__:
-            scope[name] = _copy(function.__globals__[name], copies)
+            scope[name] = _copy(imported(function.__globals__[name]), copies)
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             cell.cell_contents = _copy(original.cell_contents, copies)

@@ -1,3 +1,5 @@
+import pickle
+import sys
 import types
 
 import formulaic
@@ -7,7 +9,10 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from scipy import stats  # noqa: F401
+from scipy import (
+    special,
+    stats,  # noqa: F401
+)
 from support import close, same_fit
 
 import jaxstat as js
@@ -586,3 +591,22 @@ def test_a_level_is_found_as_the_data_spell_it(d, kind, label):
         fit, expected = js.lm(f"y ~ {term}", spelt), js.lm("y ~ I(g == 'b')", d)
         close(fit.coef, expected.coef)
         close(fit.predict(spelt.iloc[:4]), expected.fitted[:4])
+
+
+@pytest.mark.skipif(sys.hexversion < 0x030F0000, reason="needs the lazy imports of Python 3.15")
+def test_a_formula_reads_its_callers_lazy_imports():
+    program = """
+lazy import math
+lazy import numpy as np
+lazy import scipy.special as special
+lazy from math import pi
+lazy from scipy.special import expit
+def times_e(values):
+    return values * math.e
+fit = js.lm("y ~ np.log(x) + special.erf(x) + expit(x) + I(x * pi) + times_e(x**2)", data)
+"""
+    x, y = np.random.default_rng(0).uniform(0.1, 3, (2, 50))
+    exec(program, scope := {"js": js, "data": {"x": x, "y": y}})
+    expected = js.lm(np.c_[np.log(x), special.erf(x), special.expit(x), x * np.pi, x**2 * np.e], y)
+    close(scope["fit"].coef, expected.coef)
+    close(pickle.loads(pickle.dumps(scope["fit"])).predict({"x": x}), expected.fitted)

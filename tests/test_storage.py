@@ -35,6 +35,7 @@ import jaxstat as js
 from jaxstat.data import kept
 from jaxstat.results.base import Result
 from jaxstat.storage import kinds
+from jaxstat.storage.bytecode import is_well_formed
 from jaxstat.storage.state import Purpose, Reader, Writer
 from jaxstat.storage.tables import all_kinds, is_result
 
@@ -611,6 +612,13 @@ def test_a_pickled_lambda_of_another_python_is_left_out(monkeypatch):
     assert str(pickle.loads(content)) == str(fit)
     with pytest.raises(js.DataError, match="another version of Python"):
         pickle.loads(content).influence()
+
+
+def test_an_old_pickles_functions_run_if_this_python_compiled_them():
+    for function in (lambda: 0, lambda eta, y: y * eta - np.exp(eta), fresh, is_well_formed):
+        assert is_well_formed(function.__code__.co_code)
+    square_in_3_11 = bytes.fromhex("97007c0064017a0800005300")
+    assert not is_well_formed(square_in_3_11)
 
 
 def test_an_old_checkpoint_resumes(tmp_path):

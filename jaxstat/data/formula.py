@@ -18,7 +18,7 @@ from jaxstat.data.expressions import read_expression
 from jaxstat.data.frames import Frame
 from jaxstat.data.transforms import NAMESPACES, TRANSFORMS, is_built_in
 from jaxstat.errors import DataError
-from jaxstat.snapshots import snapshot
+from jaxstat.snapshots import imported, snapshot
 
 _ENCLOSED = re.compile(r"`[^`]*`|(?<=[\w\]])\([^()]*\)|\{[^{}]*\}")
 _COLOUR = re.compile("\x1b\\[[0-9;]*m")
@@ -73,19 +73,20 @@ class Side(NamedTuple):
         taken: dict[str, Any] = {}
         for expression in (read_expression(variable.code) for variable in self.variables if variable.code):
             for name in expression.functions:
-                if callable(scope.get(name)):
-                    taken[name] = scope[name]
+                if callable(function := imported(scope.get(name))):
+                    taken[name] = function
                 elif name not in TRANSFORMS and not hasattr(builtins, name):
                     fault = "is not a function" if name in scope else "is not defined"
                     raise DataError(f"the formula calls '{name}', which {fault}{_HINTS.get(name, '')}")
             for name in (name for name in expression.values if name not in frame):
                 if name in scope:
-                    taken[name] = _constant(name, scope[name], frame)
+                    taken[name] = _constant(name, imported(scope[name]), frame)
                 elif name not in TRANSFORMS and not hasattr(builtins, name):
                     raise frame.absence(name)
             for name, attribute in expression.attributes:
                 # A module or a class is not copied, so what is read from it must be.
-                path, owner = f"{name}.{attribute}", None if name in frame or name in NAMESPACES else scope.get(name)
+                path = f"{name}.{attribute}"
+                owner = None if name in frame or name in NAMESPACES else imported(scope.get(name))
                 if isinstance(owner, (ModuleType, type)) and isinstance(getattr(owner, attribute, None), _SETTINGS):
                     taken[path] = _constant(path, scope.get(path, getattr(owner, attribute)), frame)
         return snapshot({name: value for name, value in taken.items() if not is_built_in(name, value)})

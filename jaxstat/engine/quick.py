@@ -9,7 +9,7 @@ import numpy as np
 from jaxstat.backend import Array, branch, choose, namespace
 from jaxstat.engine.basis import Basis, orthonormalise, with_tail
 from jaxstat.engine.boundary import touches_edge
-from jaxstat.engine.designs import Design, Shared, Stacked, centre, row_totals, to_columns
+from jaxstat.engine.designs import Design, Shared, Stacked, centre, to_columns
 from jaxstat.engine.firth import Penalised, maximise_penalised
 from jaxstat.engine.likelihood import Likelihood, predictor
 from jaxstat.engine.narrow import is_resolved

@@ -47,5 +47,5 @@ def is_well_formed(code: bytes) -> bool:
         name = dis.opname[step]
         if name not in dis.opmap:
             return False
-        expected += bytes([step]) + bytes(caches.get(name, 0) if isinstance(caches, dict) else caches[step])
+        expected += bytes([step]) + bytes(caches.get(name, 0) if isinstance(caches, Mapping) else caches[step])
     return steps == expected and dis.opmap["RESUME"] in steps
