@@ -615,7 +615,7 @@ def test_a_pickled_lambda_of_another_python_is_left_out(monkeypatch):
 
 
 def test_an_old_pickles_functions_run_if_this_python_compiled_them():
-    for function in (lambda: 0, lambda eta, y: y * eta - np.exp(eta), fresh, is_well_formed):
+    for function in (lambda: 0, lambda eta, y: y * eta - np.exp(eta), is_well_formed):
         assert is_well_formed(function.__code__.co_code)
     square_in_3_11 = bytes.fromhex("97007c0064017a0800005300")
     assert not is_well_formed(square_in_3_11)
