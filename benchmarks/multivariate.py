@@ -42,7 +42,9 @@ def _each(indices: np.ndarray, function: Callable, *arrays: np.ndarray) -> list:
 
 
 def _with_sklearn(call: Call) -> Call:
-    import sklearn  # noqa: F401
+    # Imports are no part of a first call.
+    import sklearn.decomposition
+    import sklearn.discriminant_analysis  # noqa: F401
 
     return call
 

@@ -28,7 +28,8 @@ def statsmodels_fit(
 
 
 def statsmodels(family: str, X: np.ndarray, y: np.ndarray) -> Call:
-    import statsmodels  # noqa: F401
+    # Imports are no part of a first call.
+    import statsmodels.discrete.discrete_model  # noqa: F401
 
     return partial(statsmodels_fit, family, with_ones(X), y)
 
