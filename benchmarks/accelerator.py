@@ -25,7 +25,7 @@ def _batch(family: str, X: np.ndarray, Y: np.ndarray, block: int) -> Calls:
     yield "jaxstat, from NumPy", partial(glm, family, X, Y)
     resident = jax.block_until_ready(jax.device_put((X, Y)))
     yield "jaxstat, on the device", lambda: jax.device_get(glm(family, *resident))
-    resident = None
+    resident = None  # The peer needs the room for its own copy.
     yield "glmax", peers.glmax(family, X, Y, block)
 
 

@@ -122,12 +122,14 @@ def glmax(family: str, X: np.ndarray, Y: np.ndarray, block: int | None = None) -
         fit = glmax.fit(_glmax_family(family), Z, y)
         return fit.params.beta, glmax.infer(fit).se
 
-    def in_blocks(Z: Any, Y: Any) -> tuple[Any, Any]:
+    def batch(Z: Any, Y: Any) -> tuple[Any, Any]:
+        if block is None:
+            return jax.vmap(one, (0 if Z.ndim == 3 else None, 0))(Z, Y)
         if Z.ndim == 3:
             return jax.lax.map(lambda member: one(*member), (Z, Y), batch_size=block)
         return jax.lax.map(lambda y: one(Z, y), Y, batch_size=block)
 
-    compiled = jax.jit(one if Y.ndim == 1 else in_blocks if block else jax.vmap(one, (0 if X.ndim == 3 else None, 0)))
+    compiled = jax.jit(one if Y.ndim == 1 else batch)
     data = jax.device_put((with_ones(X), Y.astype(float)))
     return lambda: jax.device_get(compiled(*data))
 

@@ -524,7 +524,7 @@ MENDED = {"lm_clustered": CLUSTERED_TESTS, "mle_clustered": CLUSTERED_TESTS}
 def test_old_pickles_open_whole(name, stored):
     result, expected = pickle.loads((OLD / f"{name}.pickle").read_bytes()), recorded(OLD, name)
     found = changed(result, name, expected, 1e-6)
-    if sys.version_info >= (3, 12) and name in LAMBDAS:
+    if name in LAMBDAS:
         assert found and refused_only(found, FROM_FUNCTIONS)
         result = stored(result, **LAMBDAS[name])
         found = changed(result, name, expected, 1e-6)

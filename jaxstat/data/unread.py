@@ -34,11 +34,12 @@ class Unread(NamedTuple):
 def set_aside(native: Any, keys: dict[str, Any]) -> tuple[Any, dict[str, Unread]]:
     """The frame, as one that later changes to its layout do not reach; and its columns with these names and keys."""
     if isinstance(native, pd.DataFrame):
-        native, copies_on_write = native.copy(deep=False), True
+        native = native.copy(deep=False)
     elif isinstance(frame := nw.from_native(native, pass_through=True), nw.DataFrame):
-        native, copies_on_write = frame.clone().to_native(), True
-    else:
-        native, copies_on_write = native if isinstance(native, np.ndarray) else dict(native), False
+        native = frame.clone().to_native()
+    elif not isinstance(native, np.ndarray):
+        native = dict(native)
+    copies_on_write = not isinstance(native, (np.ndarray, dict))
     if copies_on_write and len(keys) > _MOST_WATCHED:
         return native, {}
     return native, {name: _set_aside(native[key]) for name, key in keys.items()}

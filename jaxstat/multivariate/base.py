@@ -121,7 +121,7 @@ class AnalysisWithRows(Analysis):
         return type(self)(static, (estimates, fields), self._single)
 
 
-def concluded[A: "Analysis"](result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:
+def concluded[A: Analysis](result: A, form: Form, explain: Callable[[], None], depth: int = 3) -> A:
     """`explain` raises the cause for one result that is invalid."""
     status = result._arrays[0].status
     if is_traced(status):
